@@ -1,0 +1,1 @@
+"""The expert matmul, one file a back end."""

@@ -1,0 +1,1 @@
+"""Meshes, and several hosts in lock-step."""

@@ -1,0 +1,6 @@
+import os
+
+# JAX reads these once, so they are set before anything imports it.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
