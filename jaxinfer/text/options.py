@@ -1,0 +1,17 @@
+"""Options of the text side, declared once: the keywords of `LLM` and the flags of the command line derive from them."""
+
+from dataclasses import dataclass, field
+from os import PathLike
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextOptions:
+    chat_template: str | PathLike[str] | None = field(
+        default=None, metadata={"help": "File with a Jinja chat template that replaces the model's."}
+    )
+    reasoning_parser: str = field(
+        default="auto", metadata={"help": "How the model marks its reasoning: auto, none or a format's name."}
+    )
+    tool_call_parser: str = field(
+        default="auto", metadata={"help": "How the model writes tool calls: auto, none or a format's name."}
+    )
