@@ -1,4 +1,4 @@
-"""Checks of field values. Each returns the value in normal form, or raises a ValueError that ends "<field> must ..."."""
+"""Checks of field values. Each returns the normal form, or raises a ValueError that completes "<field> must ..."."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""`SamplingParams`. Each field is declared once: its flags, wire names, check and row in the manual follow from that."""
+"""`SamplingParams`. Each field is declared once: its flags, wire names, check and row in the manual follow."""
 
 import difflib
 import re
