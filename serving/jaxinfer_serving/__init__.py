@@ -1,0 +1,1 @@
+"""The front ends of jaxinfer: the HTTP server, batch jobs and the `jaxinfer` command."""

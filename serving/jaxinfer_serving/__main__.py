@@ -1,0 +1,3 @@
+from jaxinfer_serving.cli import main
+
+main()

@@ -1,0 +1,108 @@
+"""`jaxinfer batch`: one file in, one file out, and the same command again after any interruption."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from etils import epath
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+
+from jaxinfer_serving.batch.entries import Entry, read_entries
+from jaxinfer_serving.batch.results import AppendedResults, PartedResults, Results
+from jaxinfer_serving.batch.runner import answer_all, line_slots
+from jaxinfer_serving.service import Service
+from jaxinfer_serving.tasks import race
+from jaxinfer_serving.wire.replies import Json
+
+if TYPE_CHECKING:
+    from jaxinfer.text.pipeline import Pipeline
+
+logger = logging.getLogger(__name__)
+
+LOG_SECONDS = 30
+TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "n_predict")
+
+
+def run_job(
+    service: Service, source: str, target: str, load: Callable[[], Pipeline], max_tokens: int | None = None
+) -> None:
+    """Both files are checked before `load` is called, and it is not called if every line is already answered."""
+    if "://" not in source and not Path(source).is_file():
+        raise ValueError(f"--input {source} is not a regular file; name a JSONL file that can be read twice")
+    if source == target or (Path(target).exists() and Path(source).exists() and Path(source).samefile(target)):
+        raise ValueError(f"--output {target} is the input; choose another")
+    if next(_read(source), None) is None:
+        raise ValueError(f"--input {source} has no requests")
+
+    with closing(_open_results(target)) as results:
+        total = _count(source, target, results)
+        if results.ids:
+            logger.info("%s already answers %d of %d lines", target, len(results.ids), total)
+        if len(results.ids) < total:
+            with closing(service):
+                service.attach(load())
+                remaining = (_limited(entry, max_tokens) for entry in _read(source) if entry.id not in results.ids)
+                asyncio.run(_answer(service, remaining, results, total))
+        results.finish()
+    if results.failed == total:
+        raise ValueError(f"every line failed; {target} says why. Remove it before you try again")
+    logger.info("%d lines answered and %d failed, in %s", total - results.failed, results.failed, target)
+
+
+def _read(source: str) -> Iterator[Entry]:
+    with epath.Path(source).open("rb") if "://" in source else open(source, "rb") as file:
+        yield from read_entries(file)
+
+
+def _open_results(target: str) -> Results:
+    if "://" in target:
+        return PartedResults(epath.Path(target))
+    Path(target).parent.mkdir(parents=True, exist_ok=True)
+    return AppendedResults(Path(target))
+
+
+def _count(source: str, target: str, results: Results) -> int:
+    total = done = 0
+    for entry in _read(source):
+        total, done = total + 1, done + (entry.id in results.ids)
+    if strays := len(results.ids) - done:
+        raise ValueError(
+            f"{target} has {strays} results for lines that {source} lacks or has changed; "
+            "restore the input, or choose another --output"
+        )
+    return total
+
+
+def _limited(entry: Entry, max_tokens: int | None) -> Entry:
+    if max_tokens is None or any(entry.body.get(name) is not None for name in TOKEN_LIMITS):
+        return entry
+    return replace(entry, body=entry.body | {"max_tokens": max_tokens})
+
+
+async def _answer(service: Service, entries: Iterator[Entry], results: Results, total: int) -> None:
+    console = Console(stderr=True)
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "left", TimeRemainingColumn())
+    progress = Progress(*columns, console=console, speed_estimate_period=600, disable=not console.is_terminal)
+    bar = progress.add_task("", total=total, completed=len(results.ids))
+
+    def record(result: Json) -> None:
+        results.add(result)
+        progress.advance(bar)
+
+    async def log_progress() -> None:
+        """A job's log file cannot show a bar."""
+        while True:
+            await asyncio.sleep(LOG_SECONDS)
+            if progress.disable:
+                left = TimeRemainingColumn().render(progress.tasks[0])
+                logger.info("%d of %d lines, %s left", len(results.ids), total, left)
+
+    with progress:
+        await race(answer_all(service, entries, record, line_slots(service)), log_progress())

@@ -1,0 +1,144 @@
+"""The commands and their flags. Each imports its own work, so `--help` loads neither JAX nor the HTTP libraries."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from jaxinfer.engine.options import EngineOptions
+from jaxinfer.errors import EngineError
+from jaxinfer.sampling import SamplingParams
+from jaxinfer.text.options import TextOptions
+from jaxinfer_serving.cli.flags import Parser, add_options, add_sampling, read_options, read_sampling
+from jaxinfer_serving.http.options import ServerOptions
+from jaxinfer_serving.wire.errors import Unavailable
+
+if TYPE_CHECKING:
+    from jaxinfer.text.pipeline import Pipeline
+
+logger = logging.getLogger(__name__)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = build_parser().parse_args(argv)
+    logging.basicConfig(format="%(message)s")
+    for package in ("jaxinfer", "jaxinfer_convert", "jaxinfer_serving"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    try:
+        args.run(args)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # as in `jaxinfer generate ... | head`; Python would complain again as it flushed at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (ValueError, OSError, EngineError, Unavailable) as error:
+        print(f"jaxinfer: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        sys.exit(1)
+
+
+def build_parser() -> ArgumentParser:
+    parser = Parser(prog="jaxinfer", description="An LLM inference engine in JAX for GPUs and TPUs.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def add(run: Callable[[Namespace], None], operands: str = "", generates: bool = True) -> ArgumentParser:
+        usage = " ".join(["%(prog)s MODEL", *operands.split(), "[options]"])
+        command = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__, usage=usage)
+        command.set_defaults(run=run)
+        command.add_argument("model", metavar="MODEL", help="A hub id, a Hugging Face folder or a converted folder.")
+        if generates:
+            add_options(command, "engine", EngineOptions)
+            add_options(command, "text", TextOptions)
+            add_sampling(command)
+        return command
+
+    def add_limit(command: ArgumentParser, doc: str, default: int | None = None) -> None:
+        command.add_argument("-n", "--max-tokens", type=int, default=default, metavar="N", help=doc)
+
+    def add_names(command: ArgumentParser) -> None:
+        doc = "More names that a request may give as its model."
+        command.add_argument("--served-model-name", action="extend", nargs="+", default=[], metavar="NAME", help=doc)
+
+    command = add(serve)
+    add_names(command)
+    add_options(command, "server", ServerOptions)
+    command.add_argument("--enable-cache-report", action="store_true", help="Always on; accepted for SGLang's users.")
+
+    command = add(chat)
+    command.add_argument("--system", metavar="TEXT", help="The system message.")
+    add_limit(command, "Most tokens in a reply. Default: the rest of the context.")
+
+    command = add(generate, "PROMPT")
+    command.add_argument("prompt", metavar="PROMPT", help="The text to continue; - reads it from standard input.")
+    command.add_argument("--stop", action="append", metavar="TEXT", help="Ends the output. Repeatable.")
+    add_limit(command, "Most tokens to generate; -1 is the rest of the context. Default: 256.", 256)
+
+    command = add(batch, "--input IN --output OUT")
+    command.add_argument("-i", "--input", required=True, metavar="IN", help="JSONL requests: a path or a gs:// URL.")
+    command.add_argument("-o", "--output", required=True, metavar="OUT", help="JSONL results; resumed if it exists.")
+    add_limit(command, "Token limit of lines that set none. Default: 16 for a prompt, the context for messages.")
+    add_names(command)
+    return parser
+
+
+def serve(args: Namespace) -> None:
+    """Serve OpenAI's API and a chat page."""
+    if args.api_key is None:
+        args.api_key = os.environ.get("JAXINFER_API_KEY") or None
+    options, load = read_options(ServerOptions, args), _loader(args, warm=True)
+
+    from jaxinfer_serving.http import server
+    from jaxinfer_serving.service import Service
+
+    server.serve(Service(args.model, args.served_model_name), options, load)
+
+
+def chat(args: Namespace) -> None:
+    """Chat in the terminal."""
+    from jaxinfer_serving.cli.terminal import converse
+
+    params = SamplingParams(max_tokens=args.max_tokens)
+    with closing(_loader(args)()) as pipeline:
+        converse(pipeline, params, args.system)
+
+
+def generate(args: Namespace) -> None:
+    """Print the continuation of a prompt."""
+    from jaxinfer.text.requests import CompletionRequest
+    from jaxinfer_serving.cli.terminal import show
+
+    prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
+    request = CompletionRequest(prompt=prompt, params=SamplingParams(max_tokens=args.max_tokens, stop=args.stop))
+    with closing(_loader(args)()) as pipeline:
+        show(pipeline.complete(request))
+
+
+def batch(args: Namespace) -> None:
+    """Answer a JSONL file of requests. If it is interrupted, run it again."""
+    max_tokens, load = args.max_tokens, _loader(args)
+    SamplingParams(max_tokens=max_tokens)  # a bad limit should fail now, not on every line
+
+    from jaxinfer_serving.batch.job import run_job
+    from jaxinfer_serving.service import Service
+
+    run_job(Service(args.model, args.served_model_name), args.input, args.output, load, max_tokens)
+
+
+def _loader(args: Namespace, warm: bool = False) -> Callable[[], Pipeline]:
+    """Check the flags now, and return the slow part. Without `warm`, each shape is compiled when first met."""
+    settings = read_options(EngineOptions, args), read_options(TextOptions, args), read_sampling(args)
+
+    def load() -> Pipeline:
+        from jaxinfer.text.pipeline import Pipeline
+
+        pipeline = Pipeline.load(args.model, *settings, progress=True)
+        logger.info("%s", pipeline.engine.summary)
+        if warm:
+            pipeline.engine.warm_up(progress=True)
+        return pipeline
+
+    return load

@@ -1,0 +1,51 @@
+"""Reading requests within their limits, and writing JSON responses."""
+
+import asyncio
+from typing import Any
+
+from pydantic import BaseModel
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Message
+
+from jaxinfer_serving.wire.codec import MAX_BODY_BYTES, decode, encode
+from jaxinfer_serving.wire.errors import Refused, failure
+
+SMALL_BODY_BYTES = 2**16  # parsed sooner than a thread could be woken
+
+
+def limited(request: Request, most: int, complaint: str) -> Request:
+    """The same request, but reading more than `most` bytes of it is a 413."""
+    if int(request.headers.get("content-length", 0)) > most:
+        raise Refused(413, complaint)
+    received = 0
+
+    async def receive() -> Message:
+        nonlocal received
+        message = await request.receive()
+        received += len(message.get("body", b""))
+        if received > most:
+            raise Refused(413, complaint)
+        return message
+
+    return Request(request.scope, receive)
+
+
+async def read_json(request: Request) -> dict[str, Any]:
+    data = await limited(request, MAX_BODY_BYTES, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB").body()
+    return decode(data) if len(data) <= SMALL_BODY_BYTES else await asyncio.to_thread(decode, data)
+
+
+def json_response(body: dict[str, Any] | BaseModel, status: int = 200) -> Response:
+    content = encode(body.model_dump() if isinstance(body, BaseModel) else body)
+    return Response(content, status, media_type="application/json")
+
+
+def error_response(error: Exception) -> Response:
+    status, body = failure(error)
+    response = json_response(body, status)
+    if status == 503:
+        response.headers["Retry-After"] = "1"
+    if status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response

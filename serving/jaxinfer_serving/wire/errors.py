@@ -1,0 +1,42 @@
+"""Which status and body each exception becomes."""
+
+import logging
+from typing import Any, NamedTuple
+
+from jaxinfer.errors import EngineError, InvalidRequest, Overloaded
+
+logger = logging.getLogger(__name__)
+
+
+class Refused(InvalidRequest):
+    """A client's mistake that has a status of its own, rather than 400."""
+
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message, param, code)
+        self.status = status
+
+
+class Unavailable(RuntimeError):
+    """The server is still loading, is shutting down, or has lost its engine."""
+
+
+class Failure(NamedTuple):
+    status: int
+    body: dict[str, Any]
+
+
+def failure(error: BaseException) -> Failure:
+    """The reply to an exception. SDKs retry a 5xx by themselves, so a client's mistake never becomes one."""
+    message, param, code = str(error), None, None
+    if isinstance(error, ValueError):
+        status, kind = (error.status if isinstance(error, Refused) else 400), "invalid_request_error"
+        if isinstance(error, InvalidRequest):
+            param, code = error.param, error.code
+    elif isinstance(error, Overloaded | Unavailable):
+        status, kind = 503, "unavailable_error"
+    else:
+        status, kind = 500, "server_error"
+        if not isinstance(error, EngineError):
+            logger.error("A request failed", exc_info=error)
+            message = f"internal error ({type(error).__name__}); the server's log has the details"
+    return Failure(status, {"error": {"message": message, "type": kind, "param": param, "code": code}})
