@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -30,6 +32,10 @@ class Image:
 
     start: int
     pixels: np.ndarray
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.pixels.tobytes()).digest()
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,14 @@
-"""The device mesh and the names of its axes."""
+"""The device mesh, the names of its axes, and how one is chosen."""
 
+import math
 from collections.abc import Sequence
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
+
+from jaxinfer.engine.options import EngineOptions
+from jaxinfer.errors import InvalidOption
 
 DATA, EXPERT, TENSOR = "data", "expert", "tensor"
 MODEL = (EXPERT, TENSOR)
@@ -13,3 +17,34 @@ MODEL = (EXPERT, TENSOR)
 
 def make_mesh(devices: Sequence[jax.Device], dp: int = 1, ep: int = 1, tp: int = 1) -> Mesh:
     return Mesh(np.array(devices[: dp * ep * tp]).reshape(dp, ep, tp), (DATA, EXPERT, TENSOR))
+
+
+def candidate_meshes(devices: Sequence[jax.Device], options: EngineOptions, experts: int, kv_heads: int) -> list[Mesh]:
+    """The meshes that `options` allow, best first.
+
+    A copy of the model should span as many devices as divide its KV heads, since more would only repeat the cache.
+    The other devices hold further copies. Wider copies come next, for models that need the memory.
+    """
+    count, dp = len(devices), options.dp
+    if options.ep or options.tp or (dp or 1) > count:
+        ep, tp = options.ep or 1, options.tp or 1
+        if experts % ep:
+            divisors = ", ".join(str(n) for n in range(1, experts + 1) if experts % n == 0)
+            raise InvalidOption(f"ep={ep} does not divide {experts} experts; use one of {divisors}")
+        # On several hosts, a device left out could leave its host with nothing to run.
+        several_hosts = len({device.process_index for device in devices}) > 1
+        dp = dp or (max(1, count // (ep * tp)) if several_hosts else 1)
+        if dp * ep * tp > count or (several_hosts and dp * ep * tp < count):
+            hint = "; JAX_NUM_CPU_DEVICES sets the number of CPU devices" if devices[0].platform == "cpu" else ""
+            raise InvalidOption(f"dp={dp} × ep={ep} × tp={tp} is {dp * ep * tp} devices, but there are {count}{hint}")
+        return [make_mesh(devices, dp, ep, tp)]
+
+    widths = [count // dp] if dp else [n for n in range(1, count + 1) if count % n == 0]
+    best = max((width for width in widths if kv_heads % width == 0), default=widths[0])
+    splits = [(width, math.gcd(width, experts or 1)) for width in widths if width >= best]
+    return [make_mesh(devices, dp or count // width, ep, width // ep) for width, ep in splits]
+
+
+def describe(mesh: Mesh) -> str:
+    sizes = f"dp={mesh.shape[DATA]} ep={mesh.shape[EXPERT]} tp={mesh.shape[TENSOR]}"
+    return f"{mesh.size} × {mesh.devices.flat[0].device_kind} ({sizes})"

@@ -1,0 +1,208 @@
+"""The engine's door, safe to use from any thread. Behind it, one thread of its own runs the loop."""
+
+import atexit
+import logging
+import queue
+import threading
+from collections import abc
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from jaxinfer.engine import startup
+from jaxinfer.engine.admission import check_request
+from jaxinfer.engine.loop import Loop, Stats
+from jaxinfer.engine.options import EngineOptions
+from jaxinfer.engine.params import Params, adopt_params, public_params
+from jaxinfer.engine.request import Request, Sink, Update
+from jaxinfer.engine.runner import Runner
+from jaxinfer.engine.sequence import Sequence
+from jaxinfer.errors import EngineError, Overloaded
+from jaxinfer.parallel.mesh import describe
+from jaxinfer.sampling import SamplingParams, Vocabulary, prepare
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+MAX_WAITING = 8192
+
+
+@dataclass(frozen=True)
+class Ticket:
+    _engine: "Engine"
+    _sequences: list[Sequence]
+
+    def cancel(self, index: int | None = None) -> None:
+        """Stop one of the requests, or all. Their pages are free before the next step is scheduled."""
+        for sequence in self._sequences if index is None else [self._sequences[index]]:
+            if not sequence.done:
+                self._engine._inbox.put(partial(self._engine._loop.drop, sequence))
+
+
+class Engine:
+    def __init__(
+        self,
+        runner: Runner,
+        prefix_cache: bool = True,
+        vocabulary: Vocabulary | None = None,
+        end_ids: abc.Iterable[int] = (),
+    ) -> None:
+        self._runner, self._loop = runner, Loop(runner, prefix_cache)
+        self._vocabulary, self._end_ids = vocabulary, frozenset(end_ids)
+        self.config, self.sizes = runner.step.blueprint.config, runner.step.sizes
+        self.vocab_size = self.config.vocab_size
+        self.max_model_len = self.sizes.max_model_len
+        self.max_num_seqs = self.sizes.max_num_seqs * len(self._loop.schedulers)
+        self.failure: Exception | None = None
+
+        self._inbox: queue.SimpleQueue[abc.Callable[[], object] | None] = queue.SimpleQueue()  # None ends the thread
+        self._lock = threading.Lock()  # makes checking the next two and posting to the inbox one act
+        self._refusal: EngineError | None = None
+        self._posted = 0  # sequences still in the inbox
+        self._thread = threading.Thread(target=self._serve, name="jaxinfer-engine", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)  # JAX aborts if the interpreter ends under a running step
+
+    @classmethod
+    def load(
+        cls,
+        folder: Path,
+        options: EngineOptions,
+        *,
+        vocabulary: Vocabulary | None = None,
+        end_ids: abc.Iterable[int] = (),
+        progress: bool = False,
+    ) -> "Engine":
+        startup.configure_jax()
+        runner = startup.load_runner(Path(folder), options, startup.free_memory(), progress)
+        return cls(runner, options.prefix_cache, vocabulary, end_ids)
+
+    @property
+    def summary(self) -> str:
+        blueprint = self._runner.step.blueprint
+        return (
+            f"{describe(blueprint.mesh)}, {np.dtype(blueprint.kernels.dtype)}, a cache of "
+            f"{self.sizes.kv_cache_tokens} tokens, a context of {self.max_model_len}"
+        )
+
+    @property
+    def params(self) -> Params:
+        return self._call(lambda: public_params(self._runner.params, self._runner.step.lazy_params))
+
+    def warm_up(self, progress: bool = False) -> None:
+        self._call(partial(startup.warm_up, self._runner, progress))
+
+    def submit(self, requests: abc.Sequence[Request], sink: Sink) -> Ticket:
+        """Queue all of the requests or none. They are checked in the caller's thread."""
+        self._check_room(len(requests))
+        return self._post([self._sequence(request, index, sink) for index, request in enumerate(requests)])
+
+    def logits(self, token_ids: abc.Sequence[int]) -> np.ndarray:
+        """Float32 [tokens, vocab], from the steps that serve requests."""
+        done: queue.SimpleQueue[Update] = queue.SimpleQueue()
+        sequence = self._sequence(Request(token_ids, SamplingParams(max_tokens=0), score_prompt=True), 0, done.put)
+        sequence.unscored, sequence.logits = range(len(token_ids)), []
+        ticket = self._post([sequence])
+        try:
+            if error := done.get().error:
+                raise error
+        finally:
+            ticket.cancel()
+        return np.concatenate(sequence.logits)
+
+    def update_params(self, tree: Params) -> None:
+        """Swap the weights, once the requests under way have finished with the old ones."""
+        step = self._runner.step
+        params = adopt_params(tree, step.lazy_params, step.mesh)
+
+        def swap() -> None:
+            self._runner.replace_params(params)
+            for scheduler in self._loop.schedulers:
+                scheduler.pool.forget()
+
+        self._call(swap, when_idle=True)
+
+    def stats(self) -> Stats:
+        stats = self._loop.stats()
+        stats.waiting += self._posted
+        return stats
+
+    def close(self) -> None:
+        """Fail what is unfinished and free the devices' memory."""
+        with self._lock:
+            self._refusal = self._refusal or EngineError("the engine is closed")
+            self._inbox.put(None)
+        self._thread.join()
+        atexit.unregister(self.close)
+
+    def _sequence(self, request: Request, index: int, sink: Sink) -> Sequence:
+        limit = check_request(request, self.config, self.max_model_len)
+        params = request.params
+        sequence = Sequence(request, limit, self.sizes.page_size, index, sink)
+        sequence.stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._end_ids)
+        if limit:
+            sequence.settings = prepare(params, request.choice, self.vocab_size, self._end_ids, self._vocabulary)
+        return sequence
+
+    def _check_room(self, count: int) -> None:
+        if self._refusal:
+            raise EngineError(str(self._refusal))
+        if (waiting := self.stats().waiting) + count > MAX_WAITING:
+            raise Overloaded(f"{waiting} sequences are waiting, and the limit is {MAX_WAITING}; try again shortly")
+
+    def _post(self, sequences: list[Sequence]) -> Ticket:
+        def add() -> None:
+            for sequence in sequences:
+                self._loop.add(sequence)
+            with self._lock:
+                self._posted -= len(sequences)
+
+        with self._lock:
+            self._check_room(len(sequences))
+            self._posted += len(sequences)
+            self._inbox.put(add)
+        return Ticket(self, sequences)
+
+    def _call(self, function: abc.Callable[[], T], when_idle: bool = False) -> T:
+        """Run `function` on the engine's thread, between two steps."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                while when_idle and self._loop.busy and not self.failure:
+                    self._step()
+                if self._refusal:
+                    raise EngineError(str(self._refusal))
+                future.set_result(function())
+            except Exception as error:
+                future.set_exception(error)
+
+        with self._lock:
+            self._check_room(0)
+            self._inbox.put(run)
+        return future.result()
+
+    def _serve(self) -> None:
+        while True:
+            if self._loop.busy and not self.failure and self._inbox.empty():
+                self._step()
+            elif task := self._inbox.get():
+                task()
+            else:
+                break
+        assert self._refusal
+        self._loop.abandon(self._refusal)
+        self._runner.close()
+
+    def _step(self) -> None:
+        try:
+            self._loop.step()
+        except Exception as error:  # the donated buffers are lost, so nothing can go on
+            log.exception("A step failed, and the engine has stopped.")
+            with self._lock:
+                self.failure, self._refusal = error, EngineError(f"the engine has stopped: {error}")
+                self._inbox.put(None)

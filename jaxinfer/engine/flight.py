@@ -1,0 +1,136 @@
+"""One step on its way through the devices: launched, then sampled, then read back."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxinfer.engine.inputs import pack
+from jaxinfer.engine.request import Logprobs
+from jaxinfer.engine.runner import Runner
+from jaxinfer.engine.scheduler import Chunk
+from jaxinfer.engine.sequence import Sequence
+from jaxinfer.engine.sizes import SCORE_ROWS, bucket_for
+from jaxinfer.sampling import Sampled
+
+
+class Flight:
+    """Making one launches the forward pass. `ranks` has each data rank's chunks; all ranks share one bucket."""
+
+    def __init__(self, runner: Runner, ranks: list[list[Chunk]], admitted: list[Sequence]) -> None:
+        self._runner, self._ranks, self._sizes = runner, ranks, runner.step.sizes
+        self._scores: list[tuple[Sequence, int, Any]] = []  # with the number of rows, and the device's answer
+        self._sampled: Sampled | None = None
+        self.scored: list[Sequence] = []  # those that end with this step and draw no token
+
+        for sequence in admitted:
+            self._admit(sequence)
+        ends = [np.cumsum([chunk.end - chunk.start for chunk in chunks], dtype=np.int32) for chunks in ranks]
+        totals = [int(rows[-1]) if len(rows) else 0 for rows in ends]
+        prefills = [
+            (chunk, int(ends[rank][index]) - chunk.end)  # a position plus this offset is a row of the step
+            for rank, chunks in enumerate(ranks)
+            for index, chunk in enumerate(chunks)
+            if chunk.start < chunk.sequence.prompt_length
+        ]
+        self.tokens = sum(totals)
+        self.prompt_tokens = sum(min(c.end, c.sequence.prompt_length) - c.start for c, _ in prefills)
+
+        vision = runner.step.blueprint.config.vision
+        for chunk, offset in prefills if vision else ():
+            self._splice(chunk, offset, vision.tokens)  # type: ignore[union-attr]
+        bucket = bucket_for(max(totals), self._sizes.token_buckets)
+        runner.forward(pack(ranks, bucket, self._sizes, vision.tokens if vision else 0))
+        for chunk, offset in prefills:
+            self._score(chunk, offset)
+
+        drawing = [[index for index, chunk in enumerate(chunks) if chunk.samples] for chunks in ranks]
+        self._width = bucket_for(max(map(len, drawing)), self._sizes.row_buckets)
+        self.rows = [
+            (rank * self._width + row, ranks[rank][index].sequence)
+            for rank, indices in enumerate(drawing)
+            for row, index in enumerate(indices)
+        ]
+        if self.rows:
+            last_rows = np.zeros((len(ranks), self._width), np.int32)
+            for rank, indices in enumerate(drawing):
+                last_rows[rank, : len(indices)] = ends[rank][indices] - 1
+            runner.head(last_rows.ravel())
+
+    def sample(self, fail: Callable[[Sequence, Exception], None]) -> None:
+        """Launch the sampler. This waits for the step before, since a constraint's mask depends on its token."""
+        if not self.rows:
+            return
+        slots, mask = np.full(len(self._ranks) * self._width, -1, np.int32), None
+        for row, sequence in self.rows:
+            if (constraint := sequence.request.constraint) and not sequence.done:
+                mask = self._runner.full_mask(len(slots)) if mask is None else mask
+                try:
+                    constraint.fill_mask(mask[row])
+                except Exception as error:
+                    fail(sequence, error)
+            if not sequence.done:
+                slots[row] = sequence.slot
+        self._sampled = self._runner.sample(slots, mask)
+
+    def land(self) -> Iterator[tuple[Sequence, int, int, Logprobs | None]]:
+        """Wait for the step. Yields the token, the sampler's status and the logprobs of each sequence still wanted."""
+        for sequence, count, result in self._scores:
+            if sequence.prompt_logprobs is not None:
+                columns = [np.asarray(part)[sequence.rank * SCORE_ROWS :][:count] for part in result]
+                sequence.prompt_logprobs += [_logprobs(sequence, *row) for row in zip(*columns, strict=True)]
+        if self._sampled is None:
+            return
+        tokens, statuses = np.asarray(self._sampled.token).tolist(), np.asarray(self._sampled.status).tolist()
+        reported = None
+        for row, sequence in self.rows:
+            logprobs = None
+            if sequence.request.params.logprobs is not None:
+                reported = reported or jax.device_get(self._sampled[2:])
+                logprobs = _logprobs(sequence, *(part[row] for part in reported))
+            if not sequence.done:
+                yield sequence, tokens[row], statuses[row], logprobs
+
+    def _admit(self, sequence: Sequence) -> None:
+        slot = self._on_rank(sequence, [sequence.slot], self._sizes.max_num_seqs)  # other ranks write to the spare
+        if sequence.settings is not None:
+            self._runner.admit(slot, np.array(sequence.tokens, np.int32), *jax.tree.leaves(sequence.settings))
+            sequence.settings = None
+        if self._sizes.page_size <= sequence.computed:  # some of its pages may have come from the prefix cache
+            self._runner.set_pages(slot, np.array(sequence.pages, np.int32))
+
+    def _splice(self, chunk: Chunk, offset: int, image_tokens: int) -> None:
+        for image in chunk.sequence.request.images:
+            positions = np.arange(max(chunk.start, image.start), min(chunk.end, image.start + image_tokens))
+            if len(positions):
+                sources = np.full(self._sizes.max_step_tokens, -1)
+                sources[positions + offset] = positions - image.start
+                digest = np.frombuffer(image.digest, np.uint8)
+                self._runner.splice(digest, image.pixels, self._on_rank(chunk.sequence, sources, -1))
+
+    def _score(self, chunk: Chunk, offset: int) -> None:
+        sequence = chunk.sequence
+        while positions := sequence.unscored[: max(0, min(SCORE_ROWS, chunk.end - sequence.unscored.start))]:
+            sequence.unscored = sequence.unscored[len(positions) :]
+            padded = np.resize(positions, SCORE_ROWS)
+            rows = self._on_rank(sequence, padded + offset, 0)
+            if sequence.logits is not None:
+                logits = np.asarray(self._runner.logits(rows))
+                sequence.logits.append(logits[sequence.rank * SCORE_ROWS :][: len(positions)])
+            else:
+                targets = self._on_rank(sequence, [sequence.tokens[position + 1] for position in padded], 0)
+                self._scores.append((sequence, len(positions), self._runner.score(rows, targets)))
+        if not sequence.limit and chunk.end == sequence.length:
+            self.scored.append(sequence)
+
+    def _on_rank(self, sequence: Sequence, values: Any, elsewhere: int) -> np.ndarray:
+        """An input that holds `values` on the sequence's data rank."""
+        array = np.full((len(self._ranks), len(values)), elsewhere, np.int32)
+        array[sequence.rank] = values
+        return array.ravel()
+
+
+def _logprobs(sequence: Sequence, logprob: np.ndarray, ids: np.ndarray, values: np.ndarray) -> Logprobs:
+    count = sequence.request.params.logprobs or 0
+    return Logprobs(float(logprob), tuple(zip(ids[:count].tolist(), values[:count].tolist(), strict=True)))
