@@ -1,1 +1,22 @@
-"""An LLM inference engine in JAX."""
+"""An LLM inference engine in JAX. Importing this package loads nothing until a name is used."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxinfer.llm import LLM
+    from jaxinfer.sampling import SamplingParams
+
+__all__ = ["LLM", "SamplingParams"]
+
+_HOMES = {"LLM": "jaxinfer.llm", "SamplingParams": "jaxinfer.sampling"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -2,51 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import Sequence
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Self
+
+from jaxinfer_convert import resolve
 
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.sampling import SamplingParams
+from jaxinfer.text.checks import expect, token_ids, unicode
+from jaxinfer.text.choice import Plan
+from jaxinfer.text.job import Job, Waker
+from jaxinfer.text.model import TextModel
 from jaxinfer.text.options import TextOptions
+from jaxinfer.text.planner import Planner
 from jaxinfer.text.requests import ChatRequest, CompletionRequest
-from jaxinfer.text.results import Delta, Result, Usage
+from jaxinfer.text.tokenizer import NoTokenizer
 
+if TYPE_CHECKING:
+    from jaxinfer.engine.engine import Engine
 
-class Job:
-    """Running choices (will move to job.py; it stays importable from here). Read it once, in one of four ways.
-
-    Reading raises InvalidRequest (a grammar or bias left nothing to draw) or EngineError; the other choices are then
-    cancelled. Leaving an iterator early cancels too, once it is closed; `finally: job.cancel()` is the sure way.
-    """
-
-    size: int  # number of choices
-    usage: Usage  # so far; final once the job has been read
-    first_token_time: float | None  # time.monotonic() when the engine delivered the first token
-
-    def __iter__(self) -> Iterator[Delta]:
-        raise NotImplementedError
-
-    def __aiter__(self) -> AsyncIterator[Delta]:
-        raise NotImplementedError
-
-    def results(self) -> list[Result]:
-        raise NotImplementedError
-
-    async def aresults(self) -> list[Result]:
-        raise NotImplementedError
-
-    def cancel(self) -> None:
-        """Thread-safe, idempotent, harmless after the end. Iteration then stops; `results` raises EngineError."""
+__all__ = ["Job", "Pipeline"]
 
 
 class Pipeline:
     """Thread-safe. Every method but `close` may be slow and raise InvalidRequest: call them off the event loop."""
 
-    engine: Any  # Engine
-    defaults: SamplingParams  # flags over generation_config.json
-    chat_template: str | None
-    has_vision: bool
+    def __init__(self, engine: Engine, model: TextModel, defaults: SamplingParams | None = None) -> None:
+        self.engine, self.model = engine, model
+        self.defaults = (defaults or SamplingParams()).with_defaults(model.defaults)
+        self.chat_template = model.default_template.source if model.default_template else None
+        self.has_vision = engine.config.vision is not None
+        self.planner = Planner(model, self.defaults, engine.vocab_size, engine.max_model_len, engine.config.vision)
+        self._waker = Waker()
 
     @classmethod
     def load(
@@ -56,29 +44,44 @@ class Pipeline:
         text_options: TextOptions | None = None,
         defaults: SamplingParams | None = None,
         progress: bool = False,
-    ) -> Pipeline:
+    ) -> Self:
         """Fetch the model if need be and start its engine, which is not yet warmed up."""
-        raise NotImplementedError
+        folder = resolve(model, progress)
+        text = TextModel.load(folder, text_options or TextOptions())
+        from jaxinfer.engine.engine import Engine  # JAX takes seconds to import, so not before the folder is checked
+
+        vocabulary = text.tokenizer if text.has_tokenizer else None
+        engine = Engine.load(
+            folder, options or EngineOptions(), vocabulary=vocabulary, end_ids=text.end_ids, progress=progress
+        )
+        return cls(engine, text, defaults)
 
     def chat(self, request: ChatRequest) -> Job:
-        raise NotImplementedError
+        return self.start(self.planner.chat(request))
 
     def complete(self, request: CompletionRequest) -> Job:
-        raise NotImplementedError
+        return self.start(self.planner.completion(request))
+
+    def start(self, plans: Sequence[Plan]) -> Job:
+        """Run the plans of any number of requests as one job."""
+        return Job(self.engine, plans, self._waker)
 
     def render(self, request: ChatRequest) -> str:
         """The text that `chat` would tokenize."""
-        raise NotImplementedError
+        return self.planner.render(request)
 
     def tokenize(self, text: str, add_special: bool = False, parse_special: bool = True) -> list[int]:
-        raise NotImplementedError
+        return self.model.tokenizer.encode(unicode(expect(text, str, "content"), "content"), add_special, parse_special)
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         """Special tokens are spelled out. An unknown id is refused."""
-        raise NotImplementedError
+        if not self.model.has_tokenizer:
+            raise NoTokenizer.refusal("text", "tokens")
+        size = max(self.engine.vocab_size, self.model.tokenizer.size)
+        return self.model.tokenizer.decode(token_ids(tokens, size, "tokens"))
 
     def token_bytes(self, token: int) -> bytes:
-        raise NotImplementedError
+        return self.model.tokenizer.token_bytes(token)
 
     def close(self) -> None:
-        raise NotImplementedError
+        self.engine.close()

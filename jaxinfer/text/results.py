@@ -98,7 +98,9 @@ class Result:
         return message
 
     def __repr__(self) -> str:
-        extras = "".join(f", {name}={value!r}" for name in ("reasoning", "tool_calls") if (value := getattr(self, name)))
+        extras = "".join(
+            f", {name}={value!r}" for name in ("reasoning", "tool_calls") if (value := getattr(self, name))
+        )
         return f"Result(text={self.text!r}{extras}, {len(self.token_ids)} tokens, finish_reason={self.finish_reason!r})"
 
     def _repr_html_(self) -> str:

@@ -1,0 +1,185 @@
+"""The Python front door."""
+
+import difflib
+import sys
+import weakref
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import fields, replace
+from os import PathLike
+from os.path import commonprefix
+from typing import Any, Self, overload
+
+import numpy as np
+
+from jaxinfer.engine.options import EngineOptions
+from jaxinfer.errors import InvalidOption, InvalidRequest
+from jaxinfer.sampling import SamplingParams
+from jaxinfer.text.checks import expect, refuse
+from jaxinfer.text.choice import Plan
+from jaxinfer.text.options import TextOptions
+from jaxinfer.text.pipeline import Pipeline
+from jaxinfer.text.planner import MAX_CHOICES, split_prompts
+from jaxinfer.text.requests import ChatRequest, CompletionRequest, Json, Prompt
+from jaxinfer.text.results import Delta, Result
+
+Chat = Sequence[Json]
+Params = SamplingParams | Sequence[SamplingParams] | None  # one for all the inputs, or one for each
+
+
+class LLM:
+    """A model on this machine's devices. Thread-safe: calls from several threads are batched together.
+
+    `model` is a hub id or a folder. `options` are the fields of `EngineOptions` and `TextOptions`. Each shape is
+    compiled when it is first used, unless `warm_up` has compiled them all.
+    """
+
+    def __init__(self, model: str | PathLike[str], *, progress: bool | None = None, **options: Any) -> None:
+        engine_names, text_names = _names(EngineOptions), _names(TextOptions)
+        _check_keywords(options, engine_names + text_names, InvalidOption)
+        self._name = str(model)
+        self._progress = (sys.stderr.isatty() or "ipykernel" in sys.modules) if progress is None else progress
+        self._pipeline = Pipeline.load(
+            model,
+            EngineOptions(**{name: options[name] for name in engine_names if name in options}),
+            TextOptions(**{name: options[name] for name in text_names if name in options}),
+            progress=self._progress,
+        )
+        # The engine's thread keeps the weights alive, so `del llm` must stop it.
+        self._close = weakref.finalize(self, self._pipeline.close)
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None, **options: Any) -> list[Result]:
+        """Continue each prompt, which is text or token ids. The results are in order, `params.n` for each prompt.
+
+        `options` are the other fields of `CompletionRequest`, such as `echo`, `regex` and `json_schema`.
+        """
+        _check_keywords(options, _names(CompletionRequest, "prompt", "params"), InvalidRequest)
+        inputs = [] if isinstance(prompts, list | tuple) and not prompts else split_prompts(prompts)
+        requests = [
+            CompletionRequest(prompt=[prompt], params=own, **options)
+            for prompt, own in zip(inputs, _each(params, len(inputs)), strict=True)
+        ]
+        return self._run([plan for request in requests for plan in self._pipeline.planner.completion(request)])
+
+    @overload
+    def chat(self, messages: Chat, params: Params = None, **options: Any) -> Result: ...
+    @overload
+    def chat(self, messages: Sequence[Chat], params: Params = None, **options: Any) -> list[Result]: ...
+    def chat(self, messages: Chat | Sequence[Chat], params: Params = None, **options: Any) -> Result | list[Result]:
+        """The assistant's next turn. A list of chats, or `params.n` above 1, gives a list.
+
+        `options` are the other fields of `ChatRequest`, such as `tools`, `response_format` and `chat_template_kwargs`.
+        """
+        several = bool(expect(messages, list, "messages")) and isinstance(messages[0], list | tuple)
+        chats = messages if several else [messages]
+        pairs = zip(chats, _each(params, len(chats)), strict=True)
+        results = self._run([plan for chat, own in pairs for plan in self._plan_chat(chat, own, options)])
+        return results if several or len(results) > 1 else results[0]
+
+    def stream(self, messages: Chat | Prompt, params: SamplingParams | None = None, **options: Any) -> Generator[Delta]:
+        """Like `chat`, or like `generate` if given a prompt, but piece by piece. Leaving the loop cancels the rest."""
+        (params,) = _each(params, 1)
+        if isinstance(messages, str) or (len(expect(messages, list, "messages")) and isinstance(messages[0], int)):
+            _check_keywords(options, _names(CompletionRequest, "prompt", "params"), InvalidRequest)
+            prompt: Any = messages
+            plans = self._pipeline.planner.completion(CompletionRequest(prompt=prompt, params=params, **options))
+        else:
+            plans = self._plan_chat(messages, params, options)
+
+        def deltas() -> Generator[Delta]:  # a bad request has raised by now, but nothing runs until it is read
+            yield from self._pipeline.start(plans)
+
+        return deltas()
+
+    def score(self, prompt: Prompt, continuations: Sequence[Prompt]) -> list[float]:
+        """The log-probability of each continuation after `prompt`.
+
+        Texts are joined and then tokenized, so a token that spans the join is counted as the continuation's.
+        """
+        planner = self._pipeline.planner
+        context = planner.encode(prompt)
+        wholes = []
+        for continuation in expect(continuations, list, "continuations"):
+            if isinstance(continuation, str) and isinstance(prompt, str):
+                wholes.append(planner.encode(prompt + continuation))
+            elif isinstance(continuation, str):
+                raise refuse("continuations", "must be token ids when the prompt is")
+            else:
+                wholes.append(context + planner.encode(continuation))
+        starts = [len(commonprefix([context, whole])) for whole in wholes]  # noqa: RUF071
+        if 0 in starts:
+            raise refuse("prompt", "must have a token that all continuations leave whole: a first token has no score")
+        results = self.generate(wholes, SamplingParams(max_tokens=0, logprobs=0), echo=True)
+        return [
+            sum((entry.logprob or 0.0 for entry in (result.logprobs or [])[start:]), 0.0)
+            for result, start in zip(results, starts, strict=True)
+        ]
+
+    def logits(self, prompt: Prompt) -> np.ndarray:
+        """Float32 [tokens, vocabulary], through the engine's own forward path."""
+        return self._pipeline.engine.logits(self._pipeline.planner.encode(prompt))
+
+    def tokenize(self, text: str) -> list[int]:
+        """The ids that `generate` would give the model."""
+        return self._pipeline.tokenize(text, add_special=True)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        return self._pipeline.detokenize(token_ids)
+
+    @property
+    def params(self) -> Any:
+        """The Flax param tree."""
+        return self._pipeline.engine.params
+
+    def warm_up(self) -> None:
+        """Compile every shape now, so that no later call has to wait."""
+        self._pipeline.engine.warm_up(progress=self._progress)
+
+    def close(self) -> None:
+        """Stop the engine and free the devices' memory."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<LLM {self._name}: {self._pipeline.engine.summary if self._close.alive else 'closed'}>"
+
+    def _plan_chat(self, messages: Any, params: SamplingParams, options: Mapping[str, Any]) -> list[Plan]:
+        _check_keywords(options, _names(ChatRequest, "messages", "params", "local_images"), InvalidRequest)
+        return self._pipeline.planner.chat(ChatRequest(messages=messages, params=params, local_images=True, **options))
+
+    def _run(self, plans: Sequence[Plan]) -> list[Result]:
+        """In turns, since the engine's queue is bounded. An interrupt cancels the job that is being read."""
+        results = []
+        for start in range(0, len(plans), MAX_CHOICES):
+            job = self._pipeline.start(plans[start : start + MAX_CHOICES])
+            try:
+                results += [replace(result, index=start + result.index) for result in job.results()]
+            finally:
+                job.cancel()
+        return results
+
+
+def _each(params: Params, count: int) -> Sequence[SamplingParams]:
+    if not isinstance(params, list | tuple):
+        return [SamplingParams() if params is None else params] * count  # type: ignore[list-item]
+    if len(params) != count:
+        raise refuse("params", f"has {len(params)} entries for {count} inputs; give one for each, or one for all")
+    return params
+
+
+def _names(record: type, *left_out: str) -> list[str]:
+    return [field.name for field in fields(record) if field.name not in left_out]
+
+
+def _check_keywords(given: Mapping[str, Any], known: Sequence[str], error: type[ValueError]) -> None:
+    for name in given:
+        if name in _names(SamplingParams):
+            raise error(f"{name} is a sampling field; pass SamplingParams({name}=...) with each call")
+        if name not in known:
+            raise error(
+                f"{name} is not an option here; use {', '.join(difflib.get_close_matches(name, known) or known)}"
+            )

@@ -1,0 +1,128 @@
+"""Compiles a request's grammars, on the caller's thread."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from jaxinfer.errors import InvalidRequest
+from jaxinfer.text.chat.tools import Function, Offer
+from jaxinfer.text.grammar.calls import Calls
+from jaxinfer.text.grammar.constraint import Grammar, OutputConstraint, Rules, unenforceable
+from jaxinfer.text.grammar.demand import Demand, check_size
+from jaxinfer.text.grammar.lark import BLANKS, Lark, either
+from jaxinfer.text.grammar.structural import Structure
+from jaxinfer.text.parsing.formats import CHANNEL, CONSTRAIN, MESSAGE, ReasoningFormat, ToolFormat
+from jaxinfer.text.parsing.harmony import open_header
+from jaxinfer.text.parsing.reply import Parsing, Phase
+from jaxinfer.text.tokenizer import Tokenizer
+
+_CACHED_GRAMMARS = 32
+
+
+class _Vocabulary:
+    """llguidance's view of the tokens.
+
+    Special tokens are shown as plain text, so that a grammar need not know how a marker is tokenized; each grammar's
+    `usable` mask then hides the rest. End tokens are our business too, so llguidance gets a dummy past the last id.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int, ends: frozenset[int]) -> None:
+        self.tokens = [b"" if token in ends else tokenizer.token_bytes(token) for token in range(size)]
+        self.tokens = [b"" if piece.startswith(b"\xff") else piece for piece in self.tokens] + [b"\xff<end>"]
+        self.eos_token_id = size
+        self.special_token_ids = [size]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return []  # asked for only to force a tokenization, which our grammars turn off
+
+
+class Compiler:
+    """Thread-safe."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> None:
+        self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, end_ids
+        vocabulary = _Vocabulary(tokenizer, vocab_size, end_ids)
+        self._index = LLTokenizer(TokenizerWrapper(vocabulary))
+        spelled = {token for token, piece in enumerate(vocabulary.tokens[:-1]) if piece}
+        self._ordinary = self._mask(spelled - tokenizer.special_ids)
+        self._matcher = lru_cache(_CACHED_GRAMMARS)(self._new_matcher)
+
+    def prepare(
+        self, demand: Demand | None, calls: Offer | None, parsing: Parsing, budget: int | None, stop_ids: Sequence[int]
+    ) -> Callable[[], OutputConstraint]:
+        """Returns what makes each choice's constraint. A demand leaves no room for calls."""
+        answer = self._demanded(demand, parsing) if demand else self._calls(calls, parsing) if calls else None
+        thought = None
+        if answer and parsing.reasoning and not (demand and demand.whole):
+            thought = self._thought(parsing.reasoning, parsing.opening()[0])
+        ends = self._end_ids | (self._tokenizer.special_ids & set(stop_ids))
+        rules = Rules(
+            self._tokenizer, answer, thought, parsing, budget, self._index.greedy_tokenize, ends, self._mask(ends)
+        )
+        return partial(OutputConstraint, rules)
+
+    def _demanded(self, demand: Demand, parsing: Parsing) -> Grammar:
+        lark, header = Lark(demand.param), ""
+        if (
+            parsing.reasoning
+            and parsing.reasoning.harmony
+            and not demand.whole
+            and "final" not in (open_header(parsing.turn) or "")
+        ):
+            header = f"{lark.literal(CHANNEL + 'final')} {lark.literal(f' {CONSTRAIN}json')}? {lark.literal(MESSAGE)}"
+        return self._compile(lark, f"{header} {Structure(lark).chain([demand.node], follow='')}")
+
+    def _calls(self, offer: Offer, parsing: Parsing) -> Grammar:
+        assert parsing.tools
+        format, lark = parsing.tools.format, Lark("tools")
+        check_size({"json_schema": [each.schema for each in offer.functions if each.strict or offer.required]}, "tools")
+        functions = [each if each.strict else self._loosened(each, format, offer.required) for each in offer.functions]
+        calls = Calls(lark, format, functions, offer.parallel)
+        return self._compile(lark, calls.required() if offer.required else calls.optional())
+
+    def _loosened(self, function: Function, format: ToolFormat, required: bool) -> Function:
+        """A function that is not strict keeps its schema only in a required call, and if it can be enforced."""
+        if required:
+            try:
+                lark = Lark("tools")
+                if not LLMatcher.validate_grammar(lark.source(Calls(lark, format, [function], False).required())):
+                    return function
+            except InvalidRequest:
+                pass
+        return replace(function, schema={"type": "object"})
+
+    def _thought(self, format: ReasoningFormat, phase: Phase) -> Grammar | None:
+        if phase is Phase.ANSWER:
+            return None
+        lark = Lark("reasoning")
+        lark.literals += format.markers
+        after = lark.literal(format.bridge) if format.bridge else BLANKS
+        if format.wrapper:
+            after += f" ({lark.literal(format.wrapper[0])} {BLANKS})?"
+        block = f"{lark.text_until(format.ends)} {after}"
+        start = either(map(lark.literal, format.starts))
+        return self._compile(lark, block if phase is Phase.REASONING else f"({start} {block})?")
+
+    def _compile(self, lark: Lark, start: str) -> Grammar:
+        matcher = self._matcher(lark.source(start), lark.param)
+        literals = "\0".join(lark.literals)
+        spelled = self._mask(token for text, token in self._tokenizer.special.items() if text in literals)
+        return Grammar(matcher, self._ordinary | spelled, lark.param)
+
+    def _new_matcher(self, source: str, param: str) -> LLMatcher:
+        matcher = LLMatcher(self._index, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        trial = matcher.deep_copy()
+        trial.compute_bitmask()  # some grammars fail only here, and it is better now than after a 200
+        if trial.is_error():
+            raise unenforceable(param, trial.get_error())
+        return matcher
+
+    def _mask(self, tokens: Iterable[int]) -> np.ndarray:
+        bits = np.zeros(-(-self._vocab_size // 32) * 32, bool)
+        bits[[token for token in tokens if token < self._vocab_size]] = True
+        return np.packbits(bits, bitorder="little").view(np.int32)

@@ -1,0 +1,198 @@
+"""Carries the engine's updates to whoever reads them, in a thread or in an event loop.
+
+The engine's thread only appends to a list. All the work on text is done by the reader, on as many tokens as have come.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from jaxinfer.engine.request import Update
+from jaxinfer.errors import EngineError, InvalidRequest, Overloaded
+from jaxinfer.text.choice import Choice, Plan
+from jaxinfer.text.results import Delta, Result, Usage
+
+if TYPE_CHECKING:
+    from jaxinfer.engine.engine import Engine
+
+MAX_BACKLOG = 1 << 16  # tokens that a reader may fall behind by before its job is ended
+_LULL = 256  # tokens that may gather before a reader who wants only results is woken
+
+
+class Waker:
+    """Wakes an event loop once for all the jobs that one step has news for."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._due: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
+
+    def wake(self, future: asyncio.Future[None]) -> None:
+        loop = future.get_loop()
+        with self._lock:
+            due = self._due.setdefault(loop, [])
+            due.append(future)
+            if len(due) > 1:
+                return
+        try:
+            loop.call_soon_threadsafe(self._resolve, loop)
+        except RuntimeError:  # the loop has been closed
+            self._collect(loop)
+
+    def _collect(self, loop: asyncio.AbstractEventLoop) -> list[asyncio.Future[None]]:
+        with self._lock:
+            return self._due.pop(loop)
+
+    def _resolve(self, loop: asyncio.AbstractEventLoop) -> None:
+        for future in self._collect(loop):
+            if not future.done():
+                future.set_result(None)
+
+
+class Job:
+    """Running choices. Read it once: as deltas or as results, in a thread or in an event loop.
+
+    Reading raises InvalidRequest (a grammar or bias left nothing to draw), Overloaded (the reader fell too far behind)
+    or EngineError. That, or leaving early, cancels what is left; but Python closes an abandoned asynchronous iterator
+    late, so use `finally: job.cancel()` there.
+    """
+
+    def __init__(self, engine: Engine, plans: Sequence[Plan], waker: Waker) -> None:
+        self.size = self._running = len(plans)
+        self.first_token_time: float | None = None  # time.monotonic() when the engine delivered it
+        self._choices = [Choice(index, plan) for index, plan in enumerate(plans)]
+        self._waker = waker
+        self._wake_at = 1  # unread tokens
+        self._has_stops = any(plan.decoding.stops for plan in plans)
+        self._lock = threading.Lock()  # guards the next three
+        self._inbox: list[Update] = []
+        self._wake: Callable[[], None] | None = None
+        self._cancelled = False
+        self._ticket = engine.submit([plan.request for plan in plans], self._receive)
+
+    def _receive(self, update: Update) -> None:
+        """On the engine's thread."""
+        if self.first_token_time is None:
+            self.first_token_time = time.monotonic()
+        with self._lock:
+            if self._cancelled:
+                return
+            self._inbox.append(update)
+            if len(self._inbox) < self._wake_at and not (update.finish_reason or update.error):
+                return
+            overflow = len(self._inbox) > MAX_BACKLOG
+            if overflow:
+                error = Overloaded(f"the reader fell {MAX_BACKLOG} tokens behind, so its request was cancelled")
+                self._inbox = [Update(0, error=error)]
+            wake, self._wake = self._wake, None
+        if overflow:
+            self.cancel()
+        if wake:
+            wake()
+
+    def cancel(self) -> None:
+        """Thread-safe, and harmless after the end. Iteration then stops; `results` raises EngineError."""
+        with self._lock:
+            self._cancelled = True
+            wake, self._wake = self._wake, None
+        if self._running:
+            self._ticket.cancel()
+        if wake:
+            wake()
+
+    def _must_wait(self, wake: Callable[[], None]) -> bool:
+        """If there is nothing to read, arrange for `wake` to be called when there is."""
+        with self._lock:
+            idle = not (self._inbox or self._cancelled)
+            self._wake = wake if idle else None
+            return idle
+
+    @property
+    def _open(self) -> bool:
+        return bool(self._running and (self._inbox or not self._cancelled))
+
+    def _read(self) -> list[Delta]:
+        with self._lock:
+            updates, self._inbox = self._inbox, []
+        touched = {}
+        for update in updates:
+            choice = self._choices[update.index]
+            if choice.finish_reason:  # it met a stop string, and the engine had run ahead
+                continue
+            if update.error and touched:  # deliver what came before it first
+                with self._lock:
+                    self._inbox.insert(0, update)
+                break
+            if update.error:
+                failure = getattr(choice.request.constraint, "failure", None)
+                raise failure if failure and isinstance(update.error, InvalidRequest) else update.error
+            choice.add(update)
+            touched[update.index] = choice
+            if choice.finish_reason:
+                self._running -= 1
+                if not update.finish_reason:
+                    self._ticket.cancel(update.index)
+        return [delta for choice in touched.values() if (delta := choice.take())]
+
+    def __iter__(self) -> Generator[Delta]:
+        news = threading.Event()
+        try:
+            while self._open:
+                news.clear()
+                if self._must_wait(news.set):
+                    news.wait()
+                yield from self._read()
+        finally:
+            self.cancel()
+
+    async def abatches(self) -> AsyncGenerator[list[Delta]]:
+        """All the deltas that are ready, one for each choice at most, however long the reader stayed away."""
+        loop = asyncio.get_running_loop()
+        try:
+            while self._open:
+                news = loop.create_future()
+                if self._must_wait(partial(self._waker.wake, news)):
+                    await news
+                if deltas := self._read():
+                    yield deltas
+        finally:
+            self.cancel()
+
+    async def __aiter__(self) -> AsyncGenerator[Delta]:
+        async with contextlib.aclosing(self.abatches()) as batches:
+            async for deltas in batches:
+                for delta in deltas:
+                    yield delta
+
+    def results(self) -> list[Result]:
+        self._wake_at = 1 if self._has_stops else _LULL
+        return self._join(self)
+
+    async def aresults(self) -> list[Result]:
+        self._wake_at = 1 if self._has_stops else _LULL
+        return self._join([delta async for deltas in self.abatches() for delta in deltas])
+
+    def _join(self, deltas: Iterable[Delta]) -> list[Result]:
+        by_choice: list[list[Delta]] = [[] for _ in self._choices]
+        for delta in deltas:
+            by_choice[delta.index].append(delta)
+        if not all(own and own[-1].finish_reason for own in by_choice):
+            raise EngineError("the request was cancelled, or has been read already")
+        return [Result.join(own, choice.request.prompt) for own, choice in zip(by_choice, self._choices, strict=True)]
+
+    @property
+    def usage(self) -> Usage:
+        """Of what has been read so far."""
+        firsts = [choice for choice in self._choices if choice.request.choice == 0]
+        reasoning = [count for choice in self._choices if (count := choice.reasoning_tokens) is not None]
+        return Usage(
+            prompt_tokens=sum(len(choice.request.prompt) for choice in firsts),
+            completion_tokens=sum(choice.generated for choice in self._choices),
+            cached_tokens=sum(choice.cached_tokens for choice in firsts),
+            reasoning_tokens=sum(reasoning) if reasoning else None,
+        )

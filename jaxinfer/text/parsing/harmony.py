@@ -1,0 +1,83 @@
+"""gpt-oss writes a turn as several messages, each with a header that names its channel and perhaps a recipient."""
+
+import re
+
+from jaxinfer.text.parsing.calls import make_call
+from jaxinfer.text.parsing.formats import CHANNEL, END, HARMONY_STOPS, MESSAGE, NAME_CHARACTER, START
+from jaxinfer.text.parsing.markers import Markers
+from jaxinfer.text.parsing.reader import Malformed, Parse
+from jaxinfer.text.parsing.reply import Parsing, Phase, ReplyParser
+
+_HEADER_STARTS = (START, CHANNEL, "to=")
+_HEADER_END, _BODY_END = Markers([MESSAGE]), Markers([END, *HARMONY_STOPS])
+_RECIPIENT = re.compile(f"to=(?:functions\\.)?({NAME_CHARACTER}+)")
+_ANALYSIS = re.compile(re.escape(CHANNEL) + r"\s*analysis")
+
+
+def open_header(turn: str) -> str | None:
+    """The header of the message that the prompt leaves unfinished, if it does."""
+    header, marker, _ = turn.rpartition(END)[2].partition(MESSAGE)
+    return header + marker if marker else None
+
+
+class HarmonyParser(ReplyParser):
+    def _parse(self, fresh: bool) -> Parse[None]:
+        if header := open_header(self._parsing.turn):
+            yield from self._read_message(header, spelled="")
+        else:
+            self.phase = Phase.UNDECIDED
+        while (yield from self._reader.character()):
+            parts = [(yield from self._reader.blanks())]
+            if not (yield from self._reader.peek(*_HEADER_STARTS)):  # no header at all
+                yield from self._read_message("", spelled=parts[0], plain=True)
+            elif (yield from self._reader.until(_HEADER_END, parts.append)):
+                header = "".join(parts) + MESSAGE
+                yield from self._read_message(header, spelled=header)
+            elif _RECIPIENT.search(header := "".join(parts)) or not self._separates:
+                self._content.write(header)
+
+    @property
+    def _separates(self) -> bool:
+        return self._parsing.separate and self._parsing.reasoning is not None
+
+    def _read_message(self, header: str, spelled: str, plain: bool = False) -> Parse[None]:
+        """`spelled` is as much of the header as the model wrote itself."""
+        if recipient := _RECIPIENT.search(header):
+            self.phase = Phase.ANSWER
+            yield from self._read_call(recipient[1], spelled)
+            return
+        analysis = _ANALYSIS.search(header)
+        self.phase = Phase.REASONING if analysis else Phase.ANSWER
+        if plain or not self._separates:
+            self._content.write(spelled)
+        if analysis and self._separates:
+            self._reasoning.write("\n" if self.reasoned else "")
+            end = yield from self._reader.until(_BODY_END, self._reasoning.write)
+        else:
+            end = yield from self._reader.until(_BODY_END, self._content.write)
+        if end and not self._separates:
+            self._content.write(end)
+        if end and analysis:
+            if not self.reasoned and self._separates:
+                self._content.trim()
+            self.phase, self.reasoned = Phase.ANSWER, self._reader.offset
+
+    def _read_call(self, name: str, spelled: str) -> Parse[None]:
+        parts: list[str] = []
+        self._reader.record()
+        try:
+            yield from self._reader.blanks()
+            # The body is read as JSON, not up to a marker, since its strings may spell markers.
+            arguments = (yield from self._reader.json_object()) if (yield from self._reader.peek("{")) else None
+            end = yield from self._reader.until(_BODY_END, parts.append)
+            if not self._parsing.tools or "".join(parts).strip() or (arguments is None and not end and self._cut_short):
+                raise Malformed
+            self._add_call(self._parsing.tools, make_call(name, arguments))
+            self._reader.recorded()
+        except Malformed:
+            self._content.write(spelled + self._reader.recorded())
+
+
+def reply_parser(parsing: Parsing) -> ReplyParser:
+    formats = (parsing.reasoning, parsing.tools and parsing.tools.format)
+    return HarmonyParser(parsing) if any(format and format.harmony for format in formats) else ReplyParser(parsing)

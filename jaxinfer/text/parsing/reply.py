@@ -1,0 +1,154 @@
+"""Splits an assistant's turn into reasoning, content and tool calls. Streamed and whole replies both come from here."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from jaxinfer.text.parsing.calls import Call, Tools, read_calls
+from jaxinfer.text.parsing.formats import ReasoningFormat
+from jaxinfer.text.parsing.markers import Eraser, Markers, Trimmer
+from jaxinfer.text.parsing.reader import Malformed, Parse, Reader
+
+
+class Phase(Enum):
+    UNDECIDED = auto()  # the model may yet start to reason
+    REASONING = auto()
+    ANSWER = auto()
+
+
+@dataclass(frozen=True)
+class Parsing:
+    """What to look for in one request's output."""
+
+    reasoning: ReasoningFormat | None = None
+    tools: Tools | None = None
+    turn: str = ""  # the end of the prompt: what opens the assistant's turn, and any prefix of its answer
+    separate: bool = True  # False leaves the reasoning and its markers in the content
+    erased: tuple[str, ...] = ()  # markers that are special tokens to be skipped, wherever they mark nothing
+    trim: bool = False  # take the whitespace off both ends of the content
+
+    def opening(self) -> tuple[Phase, bool]:
+        """The phase in which the prompt leaves the model, and whether that phase is still without text."""
+        if self.reasoning is None:
+            return Phase.ANSWER, False
+        markers = (*self.reasoning.starts, *self.reasoning.ends)
+        place, marker = max((self.turn.rfind(marker), marker) for marker in markers)
+        if place < 0:
+            return Phase.REASONING if self.reasoning.assume_open else Phase.UNDECIDED, True
+        phase = Phase.REASONING if marker in self.reasoning.starts else Phase.ANSWER
+        return phase, not self.turn[place + len(marker) :].strip()
+
+
+class ReplyParser:
+    """Appends to `content`, `reasoning` and `calls` whatever is certain so far. The caller may empty those lists."""
+
+    def __init__(self, parsing: Parsing) -> None:
+        self.content: list[str] = []
+        self.reasoning: list[str] = []
+        self.calls: list[Call] = []
+        self.phase, fresh = parsing.opening()
+        self.reasoned = 0  # characters up to the end of the reasoning's end marker, once that has come
+        self._parsing, self._reader = parsing, Reader()
+        self._called = self._cut_short = False
+        self._erasers = [Eraser(parsing.erased, parts.append) for parts in (self.content, self.reasoning)]
+        write_content, write_reasoning = (
+            (eraser.write for eraser in self._erasers)
+            if parsing.erased
+            else (self.content.append, self.reasoning.append)
+        )
+        after_block = fresh and self.phase is Phase.ANSWER and parsing.separate
+        self._content = Trimmer(write_content, trim_start=parsing.trim or after_block)
+        self._reasoning = Trimmer(write_reasoning, trim_start=fresh)
+        self._steps = self._parse(fresh)
+
+    @property
+    def undecided_text(self) -> str:
+        """The tail that may be the start of a marker."""
+        return self._reader.unread
+
+    def feed(self, text: str) -> None:
+        self._reader.feed(text)
+        next(self._steps, None)
+
+    def finish(self, cut_short: bool) -> None:
+        """`cut_short` says that the token limit, not the model, ended the turn."""
+        self._reader.ended, self._cut_short = True, cut_short
+        next(self._steps, None)
+        if not self._parsing.trim:
+            self._content.flush()
+        for eraser in self._erasers:
+            eraser.flush()
+
+    def _parse(self, fresh: bool) -> Parse[None]:
+        if (format := self._parsing.reasoning) and self.phase is not Phase.ANSWER:
+            yield from self._read_reasoning(format, fresh)
+        yield from self._read_answer(format.wrapper if format and self._parsing.separate else ())
+
+    def _read_reasoning(self, format: ReasoningFormat, fresh: bool) -> Parse[None]:
+        reader, separate = self._reader, self._parsing.separate
+        write = self._reasoning.write if separate else self._content.write
+        blanks = yield from reader.blanks()
+        start = (yield from reader.accept(*format.starts)) if fresh else None
+        if not start and self.phase is Phase.UNDECIDED:
+            reader.put_back(blanks)
+            self.phase = Phase.ANSWER
+            return
+        self.phase = Phase.REASONING
+        write(blanks if separate else blanks + (start or ""))
+        end = yield from reader.until(Markers(filter(None, (*format.ends, format.implicit_end))), write)
+        if end and end == format.implicit_end:
+            draft = [end]
+            end = yield from reader.until(Markers(format.ends), draft.append)
+            if end or self._cut_short:
+                write("".join(draft))
+            else:
+                reader.put_back("".join(draft))
+        if not end and not reader.unread:
+            return
+        self.phase, self.reasoned = Phase.ANSWER, reader.offset
+        if separate:
+            self._content.trim()
+        else:
+            write(end or "")
+
+    def _read_answer(self, wrapper: tuple[str, ...]) -> Parse[None]:
+        reader, content, tools = self._reader, self._content, self._parsing.tools
+        syntaxes = tools.format.syntaxes if tools else ()
+        if wrapper:
+            content.write((yield from reader.blanks()))
+            if (yield from reader.accept(wrapper[0])):
+                content.trim()
+        if tools and any(syntax.bare for syntax in syntaxes):
+            content.write((yield from reader.blanks()))
+            yield from self._read_calls(tools, marker="")
+        markers = Markers([*wrapper[1:], *(marker for syntax in syntaxes for marker in syntax.markers)])
+        while marker := (yield from reader.until(markers, content.write if tools else self._write_at_once)):
+            if marker in wrapper:
+                blanks = yield from reader.blanks()
+                content.write(marker + blanks if (yield from reader.character()) else "")
+            elif tools:
+                yield from self._read_calls(tools, marker)
+
+    def _write_at_once(self, text: str) -> None:
+        """Trailing whitespace need not wait where no call can follow it."""
+        self._content.write(text)
+        if not self._parsing.trim:
+            self._content.flush()
+
+    def _read_calls(self, tools: Tools, marker: str) -> Parse[None]:
+        def emit(call: Call) -> None:
+            nonlocal marker
+            marker = ""
+            self._add_call(tools, call)
+
+        self._reader.record()
+        try:
+            yield from read_calls(self._reader, tools, not marker, emit)
+            self._reader.recorded()
+        except Malformed:
+            self._content.write(marker + self._reader.recorded())
+
+    def _add_call(self, tools: Tools, call: Call) -> None:
+        self._content.trim()
+        if tools.parallel or not self._called:
+            self.calls.append(call)
+        self._called = True
