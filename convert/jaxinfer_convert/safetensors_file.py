@@ -1,0 +1,65 @@
+"""The header of a safetensors file.
+
+The `safetensors` library keeps a whole file mapped, so every page that it has read counts as the process's memory,
+and its NumPy reader lacks the 8-bit floats. The format is only a length, a JSON header and the data.
+"""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from jaxinfer_convert.files import CheckpointError, open_file
+from jaxinfer_convert.stored import Stored, row_major
+
+_MAX_HEADER = 100_000_000  # the format's own limit
+_DTYPES = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "I64": np.int64,
+    "I32": np.int32,
+    "I16": np.int16,
+    "I8": np.int8,
+    "U32": np.uint32,
+    "U8": np.uint8,
+    "BOOL": np.bool_,
+}
+
+
+def open_safetensors(path: Path) -> dict[str, Stored]:
+    with open_file(path) as file:
+        size = os.fstat(file.fileno()).st_size
+        length = int.from_bytes(file.read(8), "little")
+        if length > _MAX_HEADER:
+            raise CheckpointError(f"{path} is not a safetensors file; download it again")
+        if size < 8 + length:
+            raise CheckpointError(f"{path} is truncated: its {size} bytes end inside the header; download it again")
+        text = file.read(length)
+    try:
+        entries = json.loads(text).items()
+        tensors = {name: _tensor(path, name, entry, 8 + length) for name, entry in entries if name != "__metadata__"}
+    except CheckpointError:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise CheckpointError(f"{path} has a damaged safetensors header; download it again") from None
+    end = max((each.offset + math.prod(each.shape) * each.dtype.itemsize for each in tensors.values()), default=0)
+    if size < end:
+        raise CheckpointError(f"{path} is truncated: it has {size} of {end} bytes; download it again")
+    return tensors
+
+
+def _tensor(path: Path, name: str, entry: dict[str, Any], data_start: int) -> Stored:
+    if entry["dtype"] not in _DTYPES:
+        raise CheckpointError(f"{name} in {path} has the type {entry['dtype']!r}, which is not supported")
+    dtype, shape, (start, stop) = np.dtype(_DTYPES[entry["dtype"]]), tuple(entry["shape"]), entry["data_offsets"]
+    if any(type(n) is not int or n < 0 for n in (*shape, start)) or stop - start != math.prod(shape) * dtype.itemsize:
+        raise CheckpointError(f"{path} has a damaged safetensors header at {name}; download it again")
+    return Stored(shape, dtype, name, path, data_start + start, row_major(shape))

@@ -1,0 +1,68 @@
+"""How a layer gets its parameters: it asks a `Scope` for tensors, and declares them without reading any."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+from flax import nnx
+from jax.sharding import PartitionSpec
+from jaxinfer_convert.rules import Weights
+from jaxinfer_convert.tensor import Tensor
+
+from jaxinfer.kernels import Kernels
+from jaxinfer.layers.sharding import Shards
+
+Role = Literal["matrix", "experts", "table", "other"]
+"""A matrix is [out, in], experts are [experts, out, in] and a table is [vocab, hidden]. A back end may lay these
+three out in its own way, so layers hand them to `Kernels` unopened."""
+
+REPLICATED = PartitionSpec()
+
+
+@dataclass(frozen=True, eq=False)
+class Lazy:
+    """The value of a parameter until it is loaded: fused, padded, and arranged so that `spec` cuts it evenly."""
+
+    tensor: Tensor
+    dtype: np.dtype
+    spec: PartitionSpec
+    role: Role
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensor.shape
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """The dotted PyTorch paths of the modules that this parameter is made from."""
+        return tuple(dict.fromkeys(source.name.removesuffix(".weight") for source in self.tensor.sources))
+
+    def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
+        return self.tensor.read(index, self.dtype)
+
+    def __repr__(self) -> str:
+        return f"Lazy({self.role}, {self.dtype}{list(self.shape)}, {self.spec})"
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A place in the canonical tree. Layers must not keep it: those that are alike have to compare equal."""
+
+    weights: Weights
+    shards: Shards
+    kernels: Kernels
+    prefix: str = ""
+
+    def __truediv__(self, name: str | int) -> "Scope":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        return self.weights.take(self.prefix + name, shape)
+
+    def param(self, tensor: Tensor, role: Role, spec: PartitionSpec = REPLICATED) -> nnx.Param:
+        """A large weight, held in the engine's type."""
+        return nnx.Param(Lazy(tensor, np.dtype(self.kernels.dtype), spec, role))
+
+    def float32(self, tensor: Tensor, spec: PartitionSpec = REPLICATED) -> nnx.Param:
+        """A small weight whose precision matters: a norm, a bias or a router."""
+        return nnx.Param(Lazy(tensor, np.dtype(np.float32), spec, "other"))
