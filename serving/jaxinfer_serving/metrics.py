@@ -11,7 +11,7 @@ from prometheus_client import Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 if TYPE_CHECKING:
-    from jaxinfer.engine.engine import Stats
+    from jaxinfer.engine.loop import Stats
     from jaxinfer.text.pipeline import Job
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60)

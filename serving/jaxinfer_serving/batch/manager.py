@@ -105,7 +105,7 @@ class BatchManager:
 
         with closing(await asyncio.to_thread(AppendedResults, self._store.progress(batch))) as results:
             self._show(batch.id, total, results)
-            await race(self._interruption(batch), self._answer(batch, total, results))
+            await race(self._interruption(batch.id), self._answer(batch, total, results))
             if self._status(batch.id) == "in_progress" and len(results.ids) == total:
                 self._move(batch.id, "finalizing")
         ends: dict[Status, Status] = {"finalizing": "completed", "cancelling": "cancelled", "in_progress": "expired"}
@@ -129,8 +129,8 @@ class BatchManager:
             problems.append(Problem(code="empty_file", message="the file has no requests"))
         return total, problems
 
-    async def _interruption(self, batch: Batch) -> None:
-        while self._status(batch.id) == "in_progress" and time.time() < batch.expires_at:
+    async def _interruption(self, batch_id: str) -> None:
+        while (batch := self._store.batch(batch_id)).status == "in_progress" and time.time() < batch.expires_at:
             await asyncio.sleep(POLL_SECONDS)
 
     async def _answer(self, batch: Batch, total: int, results: Results) -> None:

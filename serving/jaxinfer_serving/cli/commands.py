@@ -14,6 +14,7 @@ from jaxinfer.engine.options import EngineOptions
 from jaxinfer.errors import EngineError
 from jaxinfer.sampling import SamplingParams
 from jaxinfer.text.options import TextOptions
+from jaxinfer_serving import version
 from jaxinfer_serving.cli.flags import Parser, add_options, add_sampling, read_options, read_sampling
 from jaxinfer_serving.http.options import ServerOptions
 from jaxinfer_serving.wire.errors import Unavailable
@@ -43,6 +44,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def build_parser() -> ArgumentParser:
     parser = Parser(prog="jaxinfer", description="An LLM inference engine in JAX for GPUs and TPUs.")
+    parser.add_argument("--version", action="version", version=f"jaxinfer {version()}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def add(run: Callable[[Namespace], None], operands: str = "", generates: bool = True) -> ArgumentParser:
@@ -82,6 +84,10 @@ def build_parser() -> ArgumentParser:
     command.add_argument("-o", "--output", required=True, metavar="OUT", help="JSONL results; resumed if it exists.")
     add_limit(command, "Token limit of lines that set none. Default: 16 for a prompt, the context for messages.")
     add_names(command)
+
+    command = add(convert, "OUT", generates=False)
+    command.add_argument("out", metavar="OUT", help="The folder to make, which MODEL may then name.")
+    command.add_argument("--dry-run", action="store_true", help="Print the mapping of tensor names; write nothing.")
     return parser
 
 
@@ -126,6 +132,14 @@ def batch(args: Namespace) -> None:
     from jaxinfer_serving.service import Service
 
     run_job(Service(args.model, args.served_model_name), args.input, args.output, load, max_tokens)
+
+
+def convert(args: Namespace) -> None:
+    """Write a self-contained Orbax checkpoint."""
+    from jaxinfer.models import convert
+
+    mapping = convert.convert(args.model, args.out, dry_run=args.dry_run, progress=True)
+    print("\n".join(mapping) if args.dry_run else f"Wrote {args.out}")
 
 
 def _loader(args: Namespace, warm: bool = False) -> Callable[[], Pipeline]:

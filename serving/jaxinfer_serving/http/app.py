@@ -10,6 +10,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
+from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Mount, Route
@@ -48,8 +49,8 @@ def create_app(service: Service, store: Store, options: ServerOptions) -> Starle
 
     middleware = []
     if options.allowed_origins:
-        anything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["Retry-After"]}
-        middleware.append(Middleware(CORSMiddleware, allow_origins=options.allowed_origins, **anything))  # type: ignore[arg-type]
+        origins = options.allowed_origins
+        middleware.append(Middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]))
     if options.api_key is not None:
         middleware.append(Middleware(RequireKey, key=options.api_key))
     routes = [
@@ -58,9 +59,11 @@ def create_app(service: Service, store: Store, options: ServerOptions) -> Starle
         Route("/", _chat_page),
         Mount("/static", StaticFiles(directory=STATIC)),
     ]
-    # Starlette raises again what only `Exception` matches, which ends the connection; so the usual kinds are named.
-    handlers = dict.fromkeys((ValueError, RuntimeError, HTTPException, ClientDisconnect, Exception), _on_error)
-    return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers, lifespan=lifespan)
+    # Starlette's own handler for `Exception` lies outside CORS, and closes the connection.
+    middleware.append(Middleware(ExceptionMiddleware, handlers={Exception: _on_error}))
+    return Starlette(
+        routes=routes, middleware=middleware, exception_handlers={HTTPException: _on_error}, lifespan=lifespan
+    )
 
 
 def _operations(generation: GenerationRoutes, inspection: InspectionRoutes, storage: StorageRoutes) -> list[Operation]:

@@ -1,7 +1,6 @@
 """Routes that describe the model and its tokenizer, and generate nothing."""
 
 import asyncio
-from importlib.metadata import version
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel, Field
@@ -9,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from jaxinfer.text.requests import ChatRequest
+from jaxinfer_serving import version
 from jaxinfer_serving.http.messages import json_response, read_json
 from jaxinfer_serving.service import Service
 from jaxinfer_serving.wire.codec import validate
@@ -54,7 +54,7 @@ class InspectionRoutes:
                 "model_path": self._service.model,
                 "chat_template": pipeline.chat_template,
                 "modalities": {"vision": pipeline.has_vision},
-                "build_info": f"jaxinfer {version('jaxinfer')}",
+                "build_info": f"jaxinfer {version()}",
             }
         )
 

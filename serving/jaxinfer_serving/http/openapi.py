@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, fields
 from functools import cache
-from importlib.metadata import version
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, create_model
@@ -11,6 +10,7 @@ from pydantic.json_schema import models_json_schema
 
 from jaxinfer.sampling import FIELDS, MAX_LOGPROBS
 from jaxinfer.text.requests import ChatRequest, Generation
+from jaxinfer_serving import version
 from jaxinfer_serving.wire.replies import Json
 from jaxinfer_serving.wire.requests import Envelope
 
@@ -74,7 +74,7 @@ def document(operations: Sequence[Operation], secured: bool, public: Sequence[st
         paths.setdefault(each.path.replace(":path", ""), {})[each.method.lower()] = _describe(each) | security
     return {
         "openapi": "3.1.0",
-        "info": {"title": "jaxinfer", "version": version("jaxinfer")},
+        "info": {"title": "jaxinfer", "version": version()},
         "paths": paths,
         "components": {"schemas": schemas["$defs"], "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
     }

@@ -1,0 +1,191 @@
+import io
+import json
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
+
+import pytest
+from jaxinfer_serving.cli import main
+from jaxinfer_serving.cli.commands import build_parser
+from jaxinfer_serving.cli.flags import read_options, read_sampling
+
+from jaxinfer.engine.options import EngineOptions
+from jaxinfer.sampling import SamplingParams
+from jaxinfer.text.pipeline import Pipeline
+from tests.serving.servers import COMPLETIONS, HELLO, ROOT, command, joined, serving_process, until
+from tests.text.fake_engine import fake_pipeline
+from tests.text.tiny_tokenizer import MARKERS, THINKING_TEMPLATE, write_tokenizer
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path_factory):
+    """Runs the command in this process and returns (status, output, errors). The model repeats its prompt."""
+
+    def load(model, options, text_options, defaults, progress):
+        tokenizer = {"template": THINKING_TEMPLATE, "added": MARKERS}
+        run.loaded.append(fake_pipeline(folder, run.script, text_options, defaults, tokenizer))
+        return run.loaded[-1]
+
+    def run(*arguments, stdin=""):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        try:
+            status = main([str(argument) for argument in arguments]) or 0
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    folder, run.loaded, run.script = tmp_path_factory.mktemp("model"), [], lambda request: request.prompt[1:]
+    monkeypatch.setattr(Pipeline, "load", load)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    return run
+
+
+def read_results(path):
+    return sorted((json.loads(line) for line in path.read_text().splitlines()), key=lambda result: result["line"])
+
+
+def text_of(result):
+    return result["response"]["body"]["choices"][0]["text"]
+
+
+def test_help_loads_neither_jax_nor_the_server():
+    code = "import sys; from jaxinfer_serving.cli.commands import *; build_parser().format_help(); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"jax", "numpy", "starlette", "uvicorn", "pydantic", "tokenizers", "rich"} & set(loaded)
+
+
+def test_every_engine_option_is_a_flag(run):
+    status, usage, _ = run("serve", "--help")
+    assert status == 0 and all(f"--{each.name.replace('_', '-')}" in usage for each in fields(EngineOptions))
+    args = build_parser().parse_args(["chat", "m", "--tp", "2", "--dtype=float32", "--no-prefix-cache"])
+    assert read_options(EngineOptions, args) == EngineOptions(tp=2, dtype="float32", prefix_cache=False)
+
+
+def test_llama_cpps_sampler_flags_set_only_their_fields():
+    flags = "--temp 0.5 -s 7 --top-nsigma -1 --mirostat-lr 0.2 --sampler-seq kt -l 5+1 -l 6-2 --ignore-eos"
+    args = build_parser().parse_args(["serve", "m", *flags.split(), "--dry-sequence-breaker", "none"])
+    assert read_sampling(args) == SamplingParams(
+        temperature=0.5,
+        seed=7,
+        top_n_sigma=-1,
+        mirostat_eta=0.2,
+        samplers="kt",
+        logit_bias={5: 1, 6: -2},
+        ignore_eos=True,
+        dry_sequence_breakers=[],
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "hint"),
+    [
+        ("", "COMMAND"),
+        ("serv m", "serve"),
+        ("generate m", "PROMPT"),
+        ("serve m --nope", "--nope"),
+        ("serve m --tp two", "'two'"),
+        ("serve m --tp 0", "tp=0"),
+        ("serve m --top-p 2", "top_p=2"),
+        ("serve m --port 70000", "70000"),
+        ("serve m --api-key=", "empty"),
+        ("serve m --allowed-origins example.com", "https://"),
+        ("chat m --max-tokens -5", "max_tokens=-5"),
+        ("batch m -i missing.jsonl -o out.jsonl", "missing.jsonl"),
+    ],
+)
+def test_a_mistake_is_one_line_before_any_loading(run, arguments, hint):
+    status, output, errors = run(*arguments.split())
+    assert status in (1, 2) and not output and not run.loaded
+    assert errors.count("\n") == 1 and hint in errors
+
+
+def test_a_port_in_use_is_reported_before_loading(run, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        status, _, errors = run("serve", "m", "--port", taken.getsockname()[1], "--file-storage-path", tmp_path)
+    assert (status, run.loaded) == (1, []) and "in use" in errors and "--port" in errors
+
+
+def test_generate_prints_only_the_continuation(run):
+    assert run("generate", "m", "one two", "--stop", " t", "--temp", 0.25)[:2] == (0, "one\n")
+    assert run.loaded[0].engine.requests[0].params.temperature == 0.25
+    status, output, errors = run("generate", "m", "-", "-n", 3, stdin="piped")
+    assert (status, output) == (0, "pip\n") and "cut off after 3 tokens" in errors
+
+
+def test_chat_keeps_the_conversation_until_it_is_cleared(run):
+    run.script = "<think>Hm.</think>Yes."
+    status, output, errors = run("chat", "m", "--system", "Agree.", stdin="A?\n\nB?\n/clear\nC?\n/exit\nD?\n")
+    assert (status, output, errors.count("Hm.")) == (0, "Yes.\n" * 3, 3)
+    [pipeline] = run.loaded
+    _, second, third = [pipeline.detokenize(request.prompt) for request in pipeline.engine.requests]
+    opening, ending = "<|bos|><|turn|>system\nAgree.<|end|><|turn|>user\n", "<|end|><|turn|>assistant\n"
+    assert (second, third) == (f"{opening}A?{ending}Yes.<|end|><|turn|>user\nB?{ending}", f"{opening}C?{ending}")
+
+
+def test_batch_answers_every_kind_of_line_and_goes_on_after_bad_ones(run, tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "new" / "out.jsonl"
+    wrapped = {"custom_id": "w", "method": "POST", "url": COMPLETIONS, "body": {"prompt": "wxyz", "max_tokens": 1}}
+    lines = [{"prompt": "abcd"}, "oops", wrapped, {"messages": HELLO}, {"prompt": "a", "top_p": 7}]
+    source.write_text("\r\n".join(map(json.dumps, lines)), "utf-16")
+    assert run("batch", "m", "--input", source, "--output", target, "--max-tokens", 3)[:2] == (0, "")
+    plain, bad, openai, chat, refused = read_results(target)
+    assert (text_of(plain), text_of(openai), openai["custom_id"]) == ("abc", "w", "w")
+    assert (bad["line"], bad["response"], bad["error"]["code"]) == (2, None, "invalid_json_line")
+    assert (chat["response"]["body"]["object"], refused["response"]["status_code"]) == ("chat.completion", 400)
+
+
+def test_batch_again_does_only_what_is_missing_and_refuses_a_changed_input(run, tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    arguments = ("batch", "m", "-i", source, "-o", target)
+    source.write_text('{"prompt": "a"}\n')
+    assert run(*arguments)[0] == run(*arguments)[0] == 0 and len(run.loaded) == 1
+    source.write_text('{"prompt": "a"}\n{"prompt": "b"}\n')
+    assert run(*arguments)[0] == 0 and len(run.loaded[1].engine.requests) == 1
+    source.write_text('{"prompt": "changed"}\n{"prompt": "b"}\n')
+    status, _, errors = run(*arguments)
+    assert status == 1 and "has changed" in errors and list(map(text_of, read_results(target))) == ["a", "b"]
+    status, _, errors = run("batch", "m", "-i", source, "-o", source)
+    assert status == 1 and "is the input" in errors
+
+
+def test_batch_fails_if_every_line_does(run, tmp_path):
+    (tmp_path / "in").write_text('{"prompt": "a", "model": "gpt"}\n')
+    status, _, errors = run("batch", "m", "-i", tmp_path / "in", "-o", tmp_path / "out")
+    assert status == 1 and "every line failed" in errors
+    assert run("batch", "m", "-i", tmp_path / "in", "-o", tmp_path / "again", "--served-model-name", "gpt")[0] == 0
+
+
+@pytest.mark.slow
+def test_a_batch_killed_at_ten_random_moments_answers_each_line_once(tmp_path):
+    write_tokenizer(tmp_path)
+    source, target, rng = tmp_path / "in.jsonl", tmp_path / "out.jsonl", random.Random(0)
+    prompts = [f"line {number}" for number in range(6000)]
+    source.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+    target.touch()
+    arguments = command("batch", tmp_path, "-i", source, "-o", target, fake=True)
+    for _ in range(10):
+        goal = target.stat().st_size + rng.choice([0, rng.randrange(100_000), rng.randrange(100_000)])
+        with subprocess.Popen(arguments, cwd=ROOT) as process:
+            until(lambda: target.stat().st_size >= goal)  # noqa: B023
+            time.sleep(rng.random() / 50)
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+    assert 0 < target.read_text().count("\n") < len(prompts)
+    subprocess.run(arguments, cwd=ROOT, check=True)
+    assert list(map(text_of, read_results(target))) == prompts
+
+
+@pytest.mark.slow
+def test_sigterm_finishes_the_running_stream_and_exits_with_0(tmp_path):
+    write_tokenizer(tmp_path)
+    with serving_process(tmp_path, tmp_path / "storage", fake=True) as client, ThreadPoolExecutor() as pool:
+        streamed = pool.submit(client.stream, COMPLETIONS, prompt="x" * 1000, max_tokens=1000)
+        until(lambda: client.metric("requests_processing"))
+        client.process.terminate()
+        assert joined(streamed.result(), "text") == "x" * 1000
+        assert client.process.wait() == 0
