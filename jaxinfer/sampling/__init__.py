@@ -1,15 +1,15 @@
-"""From logits to tokens; see docs/sampling.md. The names that need JAX are imported on first use."""
+"""From logits to tokens; see docs/sampling.md. The names that need NumPy or JAX are imported on first use."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from jaxinfer.sampling.breakers import Breakers
 from jaxinfer.sampling.params import FIELDS, MAX_LOGPROBS, Field, SamplingParams
-from jaxinfer.sampling.settings import Settings, blank, prepare
 from jaxinfer.sampling.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
+    from jaxinfer.sampling.breakers import Breakers
     from jaxinfer.sampling.repeats import dry
+    from jaxinfer.sampling.settings import Settings, blank, prepare
     from jaxinfer.sampling.stages import (
         adaptive_p,
         draw,
@@ -47,7 +47,7 @@ __all__ = [  # noqa: RUF022
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        for module in ("stages", "truncation", "repeats", "state", "step"):
+        for module in ("settings", "stages", "truncation", "repeats", "state", "step"):
             if name in (members := vars(import_module(f"{__name__}.{module}"))):
                 return members[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -32,8 +32,7 @@ class Breakers(NamedTuple):
         return _tabulate([([first], tuple(tail)) for first, *tail in sequences], vocab_size)
 
     @staticmethod
-    @lru_cache(maxsize=16)
-    def from_strings(strings: tuple[str, ...], vocabulary: Vocabulary, vocab_size: int) -> "Breakers":
+    def from_strings(strings: Iterable[str], vocabulary: Vocabulary, vocab_size: int) -> "Breakers":
         """Every way in which the vocabulary can spell each string. `vocab_size` is the width of the logits."""
         return _tabulate([family for text in strings if text for family in _families(text, vocabulary)], vocab_size)
 

@@ -11,7 +11,6 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxinfer.sampling import stages, truncation
-from jaxinfer.sampling.ranking import pick
 from jaxinfer.sampling.repeats import dry_in_slots
 from jaxinfer.sampling.settings import Op
 from jaxinfer.sampling.stages import Logits
@@ -22,16 +21,19 @@ Mask = Int[Array, "rows words"]  # token t is allowed if bit t % 32 of word t //
 Active = Bool[Array, " rows"]
 
 
-def programs(rows: Rows, mask: Mask, wanted: Active) -> Int[Array, "rows steps"]:
-    """What each row has to run at this position: the head if it would change anything, then its own stages."""
+def first_steps(rows: Rows, mask: Mask, wanted: Active) -> Int[Array, " rows"]:
+    """Where each row enters its program: at the head, after it if it would change nothing, or past the end."""
     early = rows.length - rows.prompt_length < rows.integers.min_tokens
-    needs_head = (rows.integers.biased > 0) | early | (mask != -1).any(-1)
-    with_head = jnp.pad(rows.program, ((0, 0), (1, 0)), constant_values=int(Op.HEAD))
-    without = jnp.pad(rows.program, ((0, 0), (0, 1)), constant_values=int(Op.END))
-    return jnp.where(wanted[:, None], jnp.where(needs_head[:, None], with_head, without), int(Op.END))
+    needs_head = (rows.integers.biased > 0) | early | (stages.count(mask != -1) > 0)
+    return jnp.where(wanted, jnp.where(needs_head, 0, 1), rows.program.shape[-1]).astype(jnp.int32)
 
 
-def run(state: State, rows: Rows, program: Array, logits: Logits, mask: Mask, coin: Float[Array, " rows"]) -> Logits:
+def upcoming(rows: Rows, step: Int[Array, " rows"]) -> Int[Array, " rows"]:
+    """Each row's next Op. Past its program that is END, so the loop ends even for a slot that was never admitted."""
+    return jnp.where(step[:, None] == jnp.arange(rows.program.shape[-1]), rows.program, int(Op.END)).min(-1)
+
+
+def run(state: State, rows: Rows, first: Array, logits: Logits, mask: Mask, coin: Float[Array, " rows"]) -> Logits:
     """The logits to draw from, before adaptive-p. `coin` is XTC's uniform number."""
     direct, cuts = _direct_steps(state, rows, mask, coin), _cuts(rows, logits.shape[-1])
 
@@ -48,15 +50,14 @@ def run(state: State, rows: Rows, program: Array, logits: Logits, mask: Mask, co
         keep_all = Cut(floor=-jnp.inf)
         return Cut(*(jnp.where(active, own, other) for own, other in zip(cut, keep_all, strict=True))).apply(logits)
 
-    def turn(carry: tuple[Logits, Array]) -> tuple[Logits, Array]:
-        logits, done = carry
-        upcoming = pick(program, done)
-        op = upcoming.min()
-        branches = [*map(run_direct, direct.values()), run_cut]
-        return lax.switch(number_in(direct, op), branches, logits, op, upcoming == op), done + (upcoming == op)
+    def turn(carry: tuple[Logits, Array, Array]) -> tuple[Logits, Array, Array]:
+        logits, step, op = carry
+        active = upcoming(rows, step) == op
+        logits = lax.switch(number_in(direct, op), [*map(run_direct, direct.values()), run_cut], logits, op, active)
+        return logits, step + active, upcoming(rows, step + active).min()
 
-    start = logits, jnp.zeros(len(logits), jnp.int32)
-    return lax.while_loop(lambda carry: pick(program, carry[1]).min() < int(Op.END), turn, start)[0]
+    start = logits, first, upcoming(rows, first).min()
+    return lax.while_loop(lambda carry: carry[2] < int(Op.END), turn, start)[0]
 
 
 def _direct_steps(state: State, rows: Rows, mask: Mask, coin: Array) -> dict[Op, Callable[[Logits, Active], Logits]]:
@@ -69,9 +70,9 @@ def _direct_steps(state: State, rows: Rows, mask: Mask, coin: Array) -> dict[Op,
         return stages.min_tokens(logits, stop_set, rows.length - rows.prompt_length, integers.min_tokens)
 
     def penalties(logits: Logits, _: Active) -> Logits:
-        seen, counts = state.counts[0, slots] > 0, state.counts[1, slots]
+        seen, counts = (take(state.counts, slots)[:, scope] for scope in range(2))
         amounts = reals.repeat_penalty, reals.frequency_penalty, reals.presence_penalty
-        return stages.penalties(logits, seen, counts, *amounts)
+        return stages.penalties(logits, seen > 0, counts, *amounts)
 
     def dry(logits: Logits, active: Active) -> Logits:
         tables = state.history, state.settings.breakers, slots

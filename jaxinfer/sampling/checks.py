@@ -7,8 +7,6 @@ from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
-import numpy as np
-
 Check = Callable[[Any], Any]
 
 STAGES = {  # name: its letter, then its other spellings. In the default order.
@@ -56,8 +54,7 @@ def _span(low: float, high: float) -> str:
 
 def number(low: float = -math.inf, high: float = math.inf) -> Check:
     def check(value: Any) -> float:
-        # The top is compared in float32 too, so that 0.99 from a client that keeps its floats so is not refused.
-        if not _is_finite(value) or not low <= float(value) <= max(high, float(np.float32(high))):
+        if not _is_finite(value) or not low <= float(value) <= high:
             raise ValueError(f"be a number that is finite in float32{_span(low, high)}")
         return float(value)
 
@@ -74,9 +71,9 @@ def integer(low: int, high: float = math.inf) -> Check:
 
 
 def boolean(value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, bool):
         raise ValueError("be true or false")
-    return bool(value)
+    return value
 
 
 def factor(value: Any) -> float:

@@ -125,12 +125,15 @@ def _since_breaker(read: Reader, breakers: Breakers, slots: Array, window: Array
         groups = _lookup(breakers.group, slots, starts)
 
         def longest(block: Array, lengths: Array) -> Array:
-            patterns = _lookup(breakers.patterns, slots, block * PATTERNS + jnp.arange(PATTERNS)[None])[..., None]
-            found = (groups[:, None] == patterns[:, :, 0]) & (patterns[:, :, 0] > 0)  # [rows, PATTERNS, CHUNK]
-            for step in range(1, 1 + MAX_TAIL):
-                later = around[:, None, MAX_TAIL - step : MAX_TAIL - step + CHUNK]
-                found &= (patterns[:, :, step] == 0) | (patterns[:, :, step] == later + 1)
-            return jnp.maximum(lengths, jnp.where(found, (patterns > 0).sum(2), 0).max(1))
+            patterns = _lookup(breakers.patterns, slots, block * PATTERNS + jnp.arange(PATTERNS)[None])
+
+            def follow(step: Array, matched: Array) -> Array:  # [rows, PATTERNS, CHUNK]; 0 after a mismatch
+                wanted = lax.dynamic_slice_in_dim(patterns, step, 1, axis=2)
+                actual = lax.dynamic_slice_in_dim(around, MAX_TAIL - step, CHUNK, axis=1)[:, None] + 1
+                return jnp.where(wanted == 0, matched, jnp.where((wanted == actual) & (matched > 0), matched + 1, 0))
+
+            begun = (groups[:, None] == patterns[..., :1]) & (patterns[..., :1] > 0)
+            return jnp.maximum(lengths, lax.fori_loop(1, 1 + MAX_TAIL, follow, begun.astype(jnp.int32)).max(1))
 
         lengths = _lookup(breakers.single, slots, starts).astype(jnp.int32)
         lengths = jnp.where(starts >= 0, lax.fori_loop(0, -(-pattern_count // PATTERNS), longest, lengths), 0)

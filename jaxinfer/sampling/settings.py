@@ -2,9 +2,10 @@
 
 import hashlib
 import os
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from enum import IntEnum, auto
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ UNBOUNDED = 2**30  # more tokens than any history, and still safe to add to in i
 class Op(IntEnum):
     """A step of a row's program. Rows wait for the lowest number, so in the default order they share every step."""
 
-    HEAD = 0  # bias and masks; the only one that the device adds by itself
+    HEAD = 0  # bias and masks; starts every program, but is skipped while it would change nothing
     PENALTIES = auto()
     DRY = auto()
     TEMPERATURE = auto()
@@ -87,7 +88,7 @@ class Settings(NamedTuple):
 
     reals: Any  # float32; see Reals
     integers: Any  # int32; see Integers
-    program: Any  # int32 [MAX_STAGES + 1]: Ops, padded with END
+    program: Any  # int32 [1 + MAX_STAGES]: Ops, padded with END
     bias: Any  # float32 [vocab]
     stop_set: Any  # bool [vocab]
     breakers: Breakers
@@ -98,10 +99,6 @@ def prepare(
 ) -> Settings:
     """The settings of one choice of a request. Raises `InvalidRequest` for what does not fit this model."""
     program, greedy = _program(params, vocab_size)
-    stop_set = np.zeros(vocab_size, bool)
-    stop_set[[token for token in end_ids if 0 <= token < vocab_size]] = True
-    stop_set[_in_vocabulary(params.stop_token_ids, vocab_size, "stop_token_ids")] = True
-
     named = Reals(*(getattr(params, name) for name in Reals._fields))
     reals = named._replace(repeat_penalty=params.repeat_penalty * params.repetition_penalty)  # one of them is 1
     own_window = "repeat_last_n" in params.given
@@ -126,10 +123,10 @@ def prepare(
     return Settings(
         np.array(reals, np.float32),
         np.array(integers, np.int32),
-        np.array(program + [Op.END] * (MAX_STAGES + 1 - len(program)), np.int32),
-        _bias(params, vocab_size, vocabulary),
-        stop_set,
-        _breakers(params, vocab_size, vocabulary) if Op.DRY in program else Breakers.from_sequences([], vocab_size),
+        np.array([Op.HEAD, *program] + [Op.END] * (MAX_STAGES - len(program)), np.int32),
+        _bias(tuple((name, -np.inf if x is False else x) for name, x in params.logit_bias), vocab_size, vocabulary),
+        _stop_set(tuple(end_ids), params.stop_token_ids, vocab_size),
+        _breakers(params.dry_sequence_breakers if Op.DRY in program else (), vocab_size, vocabulary),
     )
 
 
@@ -178,34 +175,42 @@ def _in_vocabulary(tokens: Iterable[int], vocab_size: int, param: str) -> list[i
     return tokens
 
 
-def _bias(params: SamplingParams, vocab_size: int, vocabulary: Vocabulary | None) -> np.ndarray:
-    bias = np.zeros(vocab_size, np.float32)
-    if not params.logit_bias:
-        return bias
-    sums: dict[int, float] = {}
-    for name, value in params.logit_bias:
+# What is as wide as the vocabulary is cached, so that thousands of waiting choices share one copy.
+
+
+@lru_cache(maxsize=16)
+def _stop_set(end_ids: tuple[int, ...], stop_ids: tuple[int, ...], vocab_size: int) -> np.ndarray:
+    stop_set = np.zeros(vocab_size, bool)
+    stop_set[[token for token in end_ids if 0 <= token < vocab_size]] = True
+    stop_set[_in_vocabulary(stop_ids, vocab_size, "stop_token_ids")] = True
+    return stop_set
+
+
+@lru_cache(maxsize=16)
+def _bias(entries: tuple[tuple[int | str, float], ...], vocab_size: int, vocabulary: Vocabulary | None) -> np.ndarray:
+    sums: defaultdict[int, float] = defaultdict(float)
+    for name, value in entries:
         if isinstance(name, int):
-            tokens = {name: 1}
+            sums[name] += value
         elif vocabulary is None:
-            raise InvalidRequest(
-                f"logit_bias names the text {name!r}, but there is no tokenizer; use ids", "logit_bias"
-            )
+            raise InvalidRequest(f"logit_bias names the text {name!r}; without a tokenizer, give ids", "logit_bias")
         else:
-            tokens = Counter(vocabulary.encode_plain(name))
-        for token, times in tokens.items():
-            sums[token] = sums.get(token, 0.0) + (-np.inf if value is False else value * times)
+            for token in vocabulary.encode_plain(name):
+                sums[token] += value
     values, largest = np.array(list(sums.values())), np.finfo(np.float32).max
-    values = np.where(np.isinf(values), values, values.clip(-largest, largest))
-    bias[_in_vocabulary(sums, vocab_size, "logit_bias")] = values
-    if np.isinf(values).sum() == vocab_size:
+    removed = values == -np.inf
+    bias = np.zeros(vocab_size, np.float32)
+    bias[_in_vocabulary(sums, vocab_size, "logit_bias")] = np.where(removed, values, values.clip(-largest, largest))
+    if removed.sum() == vocab_size:
         raise InvalidRequest("logit_bias removes every token; leave at least one", "logit_bias")
     return bias
 
 
-def _breakers(params: SamplingParams, vocab_size: int, vocabulary: Vocabulary | None) -> Breakers:
-    if vocabulary is not None:
-        return Breakers.from_strings(params.dry_sequence_breakers, vocabulary, vocab_size)
-    if any(params.dry_sequence_breakers):
-        message = f"dry_sequence_breakers={list(params.dry_sequence_breakers)} needs a tokenizer; without one, give []"
+@lru_cache(maxsize=16)
+def _breakers(strings: tuple[str, ...], vocab_size: int, vocabulary: Vocabulary | None) -> Breakers:
+    if not any(strings):
+        return Breakers.from_sequences([], vocab_size)
+    if vocabulary is None:
+        message = f"dry_sequence_breakers={list(strings)} needs a tokenizer; without one, give []"
         raise InvalidRequest(message, "dry_sequence_breakers")
-    return Breakers.from_sequences([], vocab_size)
+    return Breakers.from_strings(strings, vocabulary, vocab_size)

@@ -1,5 +1,6 @@
 """What the sampler keeps on the device, in a slot for each sequence, and how it changes."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -15,8 +16,19 @@ class State(NamedTuple):
     settings: Settings  # each array with a leading axis of slots
     history: Int[Array, "slots max_len"]
     lengths: Int[Array, "slots 2"]  # of the prompt, and of the whole history
-    counts: Int[Array, "2 slots vocab"]  # in the scope of the multiplicative penalty, then of the additive ones
+    counts: Int[Array, "slots 2 vocab"]  # in the scope of the multiplicative penalty, then of the additive ones
     feedback: Float[Array, "slots 2"]  # mirostat's mu, and adaptive-p's running mean
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Reads a packed array's columns by name. Each is cut out where it is used, and so fuses with its user."""
+
+    names: tuple[str, ...]
+    packed: Array
+
+    def __getattr__(self, name: str) -> Array:
+        return self.packed[..., self.names.index(name)]
 
 
 class Rows(NamedTuple):
@@ -24,8 +36,8 @@ class Rows(NamedTuple):
 
     present: Bool[Array, " rows"]  # False for padding, which reads slot 0 and writes nothing
     slots: Int[Array, " rows"]
-    reals: Reals
-    integers: Integers
+    reals: Columns  # see Reals
+    integers: Columns  # see Integers
     program: Int[Array, "rows steps"]
     prompt_length: Int[Array, " rows"]
     length: Int[Array, " rows"]
@@ -38,7 +50,7 @@ def initial_state(slots: int, vocab_size: int, max_len: int) -> State:
         jax.tree.map(lambda leaf: jnp.zeros((slots, *leaf.shape), leaf.dtype), blank(vocab_size)),
         jnp.zeros((slots, max_len), jnp.int32),
         jnp.zeros((slots, 2), jnp.int32),
-        jnp.zeros((2, slots, vocab_size), jnp.int32),
+        jnp.zeros((slots, 2, vocab_size), jnp.int32),
         jnp.zeros((slots, 2), jnp.float32),
     )
 
@@ -48,8 +60,8 @@ def admit(
 ) -> State:
     """Start a sequence in `slot`, replacing all that was there. `prompt` holds `length` tokens and then padding."""
     settings, length = jax.tree.map(jnp.asarray, settings), jnp.asarray(length, jnp.int32)
-    reals, integers = Reals(*settings.reals), Integers(*settings.integers)
-    empty = jnp.zeros_like(state.counts[:, 0])
+    reals, integers = Columns(Reals._fields, settings.reals), Columns(Integers._fields, settings.integers)
+    empty = jnp.zeros_like(state.counts[0])
 
     def count_prompt() -> Array:
         windows = jnp.stack(
@@ -63,7 +75,7 @@ def admit(
         jax.tree.map(lambda table, entry: table.at[slot].set(entry), state.settings, settings),
         state.history.at[slot].set(prompt),
         state.lengths.at[slot].set(length),
-        state.counts.at[:, slot].set(lax.cond((settings.program == Op.PENALTIES).any(), count_prompt, lambda: empty)),
+        state.counts.at[slot].set(lax.cond((settings.program == Op.PENALTIES).any(), count_prompt, lambda: empty)),
         state.feedback.at[slot].set(jnp.stack([2 * reals.mirostat_tau, reals.adaptive_target])),
     )
 
@@ -77,8 +89,8 @@ def gather(state: State, slots: Int[Array, " rows"]) -> Rows:
     return Rows(
         present,
         slots,
-        Reals(*take(state.settings.reals, slots).T),
-        Integers(*take(state.settings.integers, slots).T),
+        Columns(Reals._fields, take(state.settings.reals, slots)),
+        Columns(Integers._fields, take(state.settings.integers, slots)),
         take(state.settings.program, slots),
         *take(state.lengths, slots).T,
         *take(state.feedback, slots).T,
@@ -90,18 +102,21 @@ def record(state: State, rows: Rows, tokens: Int[Array, " rows"], logprob: Float
     reals, integers = rows.reals, rows.integers
     slots = jnp.where(rows.present, rows.slots, len(state.history))  # writes out of range are dropped
 
-    # The token enters both penalties' scopes, and the oldest leaves each scope that is a full window.
+    history = state.history.at[slots, rows.length].set(tokens, mode="drop")
+
+    # The token enters both penalties' scopes, and the oldest leaves each scope that is a full window. That one is read
+    # from the new history: a read of the old one would make XLA copy it whole.
     oldest = rows.length - jnp.stack([integers.repeat_window, integers.additive_window])
-    leaving = jnp.where(oldest == rows.length, tokens, state.history.at[rows.slots, oldest].get(mode="clip"))
+    leaving = history.at[rows.slots, oldest].get(mode="clip")
     changes = jnp.stack([jnp.ones_like(oldest), jnp.where(oldest >= 0, -1, 0)])
-    where = jnp.arange(2)[:, None], slots, jnp.stack([jnp.broadcast_to(tokens, leaving.shape), leaving])
+    where = slots, jnp.arange(2)[:, None], jnp.stack([jnp.broadcast_to(tokens, leaving.shape), leaving])
 
     # Adaptive-p's sum of weights starts at its fixed point, 1 / (1 - decay), which leaves a plain moving average.
     recent = reals.adaptive_decay * rows.recent + (1 - reals.adaptive_decay) * jnp.exp(logprob)
     mu = mirostat_update(rows.mu, logprob, reals.mirostat_tau, reals.mirostat_eta)
     return state._replace(
-        history=state.history.at[slots, rows.length].set(tokens, mode="drop"),
-        lengths=state.lengths.at[slots, 1].add(1, mode="drop"),
+        history=history,
+        lengths=state.lengths.at[slots, 1].set(rows.length + 1, mode="drop"),
         counts=state.counts.at[where].add(changes, mode="drop"),
         feedback=state.feedback.at[slots].set(jnp.stack([mu, recent], -1), mode="drop"),
     )

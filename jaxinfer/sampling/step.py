@@ -45,7 +45,7 @@ def sample(
     if process is not None:
         logits = jax.vmap(process)(logits, take(state.history, rows.slots), rows.length).astype(jnp.float32)
     sound = logits.sum(-1) < jnp.inf  # neither NaN nor +inf
-    program = chain.programs(rows, mask, rows.present & sound)
+    first = chain.first_steps(rows, mask, rows.present & sound)
 
     def take_best() -> tuple[Array, Array]:
         token = best(logits)
@@ -53,9 +53,9 @@ def sample(
 
     def run_and_draw() -> tuple[Array, Array]:
         uniforms = _uniforms(rows, 1 + stages.uniforms_needed(logits.shape[-1]))
-        return _draw(rows, chain.run(state, rows, program, logits, mask, coin=uniforms[:, 0]), uniforms[:, 1:])
+        return _draw(rows, chain.run(state, rows, first, logits, mask, coin=uniforms[:, 0]), uniforms[:, 1:])
 
-    plain = ((rows.integers.greedy > 0) | ~rows.present) & (program[:, 0] == Op.END)
+    plain = ((rows.integers.greedy > 0) | ~rows.present) & (chain.upcoming(rows, first) == Op.END)
     token, logprob = lax.cond(plain.all(), take_best, run_and_draw)
     status = jnp.where(rows.present, jnp.where(sound, jnp.where(jnp.isnan(logprob), NOTHING_LIVE, OK), NAN), OK)
     token = jnp.where(rows.present & (status == OK), token, 0)
