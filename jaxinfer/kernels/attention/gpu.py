@@ -59,7 +59,7 @@ def attend(
     device: jax.Device,
 ) -> tuple[Float[Array, "tokens heads value_dim"], Array]:
     entries = k if v is None else jnp.concatenate([k, v], axis=1)
-    slots = pool.reshape(-1, *pool.shape[2:]).at[layout.slots].set(entries.astype(pool.dtype))
+    slots = pool.reshape(-1, *pool.shape[2:]).at[layout.slots].set(entries.astype(pool.dtype), mode="clip")
     pool = slots.reshape(pool.shape)
 
     tokens = q.shape[0]
@@ -73,9 +73,12 @@ def attend(
     grid = (blocking.tiles, spec.kv_heads, blocking.splits)
     kernel = triton.launch(partial(_kernel, spec, blocking), "paged_attention", results, grid, blocking.warps, device)
     parts, log_sums = kernel(tiles, layout.lengths, layout.pages, q.astype(pool.dtype), pool, sinks)
-
-    out = parts[0] if blocking.splits == 1 else _merge(parts, log_sums).astype(q.dtype)
-    return jnp.where(layout.live[:, None, None], out, 0), pool  # no block writes the padding
+    if blocking.splits == 1:
+        return jnp.where(layout.live[:, None, None], parts[0], 0), pool  # no block writes the padding
+    out = jax.ShapeDtypeStruct(parts.shape[1:], q.dtype)
+    warps = 1 if blocking.splits <= 8 else 4
+    merge = triton.launch(_merge_kernel, "merge_attention", out, (tokens, spec.heads), warps, device)
+    return merge(layout.starts, parts, log_sums), pool
 
 
 def _blocking(spec: AttentionSpec, tokens: int, seqs: int, itemsize: int, device: jax.Device) -> Blocking:
@@ -92,14 +95,6 @@ def _blocking(spec: AttentionSpec, tokens: int, seqs: int, itemsize: int, device
     if tokens > 512:  # merging would cost more than it saves
         splits = 1
     return Blocking(rows, keys, most, splits, warps=8 if rows * width > 64 * 128 else 4)
-
-
-def _merge(
-    parts: Float[Array, "splits tokens heads value_dim"], log_sums: Float[Array, "splits tokens heads"]
-) -> Float[Array, "tokens heads value_dim"]:
-    """Weigh each split's result by its share of the softmax's denominator."""
-    shares = jnp.exp2(log_sums - log_sums.max(axis=0))
-    return (parts * (shares / shares.sum(axis=0))[..., None]).sum(axis=0)
 
 
 def _kernel(
@@ -177,3 +172,16 @@ def _kernel(
         index = (split, token[:, None], head[:, None], column)
         triton.store(out, index, weighted / total[:, None], live[:, None] & (column < spec.value_dim))
         triton.store(log_sums, (split, token, head), peak + jnp.log2(total), live)
+
+
+def _merge_kernel(starts: Any, parts: Any, log_sums: Any, out: Any) -> None:
+    """Weigh each split's result by its share of the softmax's denominator. XLA would take four launches."""
+    token, head = pl.program_id(0), pl.program_id(1)
+    splits, _, _, value_dim = parts.shape
+    split, column = jnp.arange(pl.next_power_of_2(splits)), jnp.arange(triton.side(value_dim))
+    written = (split < splits) & (token < starts[starts.shape[0] - 1])  # padding was not, and comes out as zeros
+    logs = jnp.where(written, triton.load(log_sums, (split, token, head), written), NO_SCORE)
+    shares = jnp.exp2(logs - logs.max())
+    inside = written[:, None] & (column[None, :] < value_dim)
+    weighted = triton.load(parts, (split[:, None], token, head, column[None, :]), inside) * shares[:, None]
+    triton.store(out, (token, head, column), weighted.sum(axis=0) / shares.sum(), column < value_dim)

@@ -73,7 +73,7 @@ def attend(
 
     pairs = jnp.stack([x.reshape(tokens, -1, packing.abreast * spec.head_dim) for x in (k, v)], axis=2)
     entries = _pad_to(pairs, (tokens, packing.kv_heads, 2, packing.width)).reshape(tokens, *pool.shape[2:])
-    slots = pool.reshape(-1, *pool.shape[2:]).at[layout.slots].set(entries.astype(pool.dtype))
+    slots = pool.reshape(-1, *pool.shape[2:]).at[layout.slots].set(entries.astype(pool.dtype), mode="clip")
     pool = slots.reshape(pool.shape)
 
     visited = _never_empty(_from_window(layout, spec.window, page_size) if spec.window else layout)

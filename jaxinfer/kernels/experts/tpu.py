@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas.ops.tpu.megablox import gmm
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxinfer.kernels.experts.assignments import combine, sort_by_expert
@@ -40,15 +41,16 @@ def experts(
     def biased(y: Array, bias: Array | None) -> Array:
         return y if bias is None else y + bias.at[chosen.reshape(-1)[padded]].get(mode="clip")
 
-    gate_up = biased(matmul(x[padded // chosen.shape[1]], weights.gate_up), weights.gate_up_bias)
-    hidden = activation(*jnp.split(gate_up.astype(jnp.float32), 2, axis=1)).astype(x.dtype)
-    outputs = biased(matmul(hidden, weights.down), weights.down_bias)
+    gate_up = biased(matmul(x[padded // chosen.shape[1]], weights.gate_up, jnp.float32), weights.gate_up_bias)
+    hidden = activation(*jnp.split(gate_up, 2, axis=1)).astype(x.dtype)
+    outputs = biased(matmul(hidden, weights.down, x.dtype), weights.down_bias)
     return combine(outputs[jnp.argsort(order)], chosen, gates, count).astype(x.dtype)
 
 
 def _grouped_matmul(
     x: Float[Array, "rows inputs"],
     weight: Float[Array, "experts outputs inputs"],
+    dtype: DTypeLike,
     *,
     sizes: Int[Array, " experts"],
     rows: int,
@@ -58,10 +60,12 @@ def _grouped_matmul(
     _, outputs, inputs = weight.shape
     depth = _tile_side(inputs, most=2048)
     band = _tile_side(outputs, most=min(2048, TILE_BYTES // (depth * weight.dtype.itemsize)))
+    # To save padding, a TPU stores an array with its last two axes swapped if only that fills the lanes.
+    # Following suit is free, and anything else would copy every expert at every step.
+    swapped = inputs % LANES != 0 and outputs % LANES == 0
+    stored, tiling = weight.swapaxes(1, 2) if swapped else weight, (rows, depth, band)
     with jax.default_matmul_precision("highest" if x.dtype == jnp.float32 else "default"):
-        return gmm(
-            x, weight, sizes, x.dtype, (rows, depth, band), transpose_rhs=True, interpret=device.platform == "cpu"
-        )
+        return gmm(x, stored, sizes, dtype, tiling, transpose_rhs=not swapped, interpret=device.platform == "cpu")
 
 
 def _tile_side(size: int, most: int) -> int:

@@ -1,0 +1,112 @@
+"""Each kernel alone, through the real compilers, in shapes that the full-size models do not reach."""
+
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental import pallas as pl
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxinfer.kernels import Kernels, triton
+from jaxinfer.kernels.attention.layout import AttentionSpec, Layout
+from jaxinfer.kernels.experts.weights import ExpertWeights
+from jaxinfer.parallel.mesh import make_mesh
+from jaxinfer.plan import targets
+from jaxinfer.plan.executable import Executable
+
+pytestmark = pytest.mark.compile
+CACHE_TOKENS = 2**18
+
+
+def lower(target, program):
+    """`program(kernels, array)` gives a function and its abstract arguments, the first of which is donated."""
+    mesh, whole = make_mesh(targets.parse(target).devices()), PartitionSpec()
+    function, args = program(mesh.devices.item(), partial(jax.ShapeDtypeStruct, sharding=NamedSharding(mesh, whole)))
+    sharded = jax.shard_map(function, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return jax.jit(sharded, donate_argnums=0).lower(*args)
+
+
+def attention(tokens, heads, kv_heads, size, dtype="bfloat16", cache=CACHE_TOKENS, **rest):
+    def program(device, array):
+        kernels, spec = Kernels(device, jnp.dtype(dtype)), AttentionSpec(heads, kv_heads, size, 0.1, **rest)
+        page_size = kernels.attention_backend(spec).page_size(256, 2**17)
+        pool = kernels.pool_shape(spec, cache // page_size, page_size)
+        q, k = (array((tokens, count, size), dtype) for count in (heads, kv_heads))
+        shapes = (tokens,), (tokens,), (257,), (256,), (256, 2**17 // page_size), (1,)
+        layout = Layout(*(array(shape, jnp.int32) for shape in shapes))
+        v, sinks = None if spec.latent_dim else k, array((heads,), dtype) if spec.sinks else None
+
+        def function(pool, q, k, v, layout, sinks):
+            return kernels.attention(q, k, v, pool, layout, spec, sinks)
+
+        return function, (array(pool.shape, pool.dtype), q, k, v, layout, sinks)
+
+    return program
+
+
+def experts(tokens, count, hidden, width, dtype="bfloat16", bias=False):
+    def program(device, array):
+        matrices = (count, 2 * width, hidden), (count, hidden, width)
+        biases = [array(shape[:2], dtype) if bias else None for shape in matrices]
+        weights = ExpertWeights(*(array(shape, dtype) for shape in matrices), *biases)
+        function = partial(Kernels(device, jnp.dtype(dtype)).experts, activation=lambda g, u: jax.nn.silu(g) * u)
+        routing = array((tokens, 6), jnp.int32), array((tokens, 6), jnp.float32)
+        return function, (array((tokens, hidden), dtype), *routing, weights)
+
+    return program
+
+
+EVERYWHERE = {
+    "size_64_window": attention(16, 9, 3, 64, window=128),
+    "size_80_float32": attention(256, 4, 4, 80, "float32"),
+    "size_128_group_7": attention(1024, 28, 4, 128),
+    "size_128_twelve_kv_heads": attention(1, 36, 12, 128),
+    "size_256": attention(1024, 16, 8, 256),
+    "width_1728_bias": experts(1024, 64, 2560, 1728, bias=True),
+    "width_96_float32": experts(16, 128, 2048, 96, "float32"),
+}
+ON_GPUS = {
+    "sinks": attention(16, 64, 8, 64, sinks=True),
+    "latent": attention(1024, 128, 1, 576, latent_dim=512),
+}
+
+
+@pytest.mark.parametrize(
+    ("target", "name"), [("v6e-1", name) for name in EVERYWHERE] + [("rtx4090", name) for name in EVERYWHERE | ON_GPUS]
+)
+def test_compiles_without_copying_the_pool_or_the_experts(target, name):
+    executable = Executable.of(lower(target, (EVERYWHERE | ON_GPUS)[name]).compile())
+    assert executable.launches
+    assert executable.temp_bytes < 100e6  # every pool is larger
+    assert not executable.copies_of("weights")
+
+
+def test_the_compiler_would_refuse_a_kernel_too_large_for_shared_memory(monkeypatch):
+    monkeypatch.setattr(triton, "TILE_BYTES", 4 * triton.TILE_BYTES)
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"[Ss]hared memory"):
+        lower("rtx4090", experts(1024, 8, 2560, 1728)).compile()
+
+
+def triton_code(program, monkeypatch, capsys):
+    monkeypatch.setattr(pl, "pallas_call", partial(pl.pallas_call, debug=True))
+    lower("h100", program)
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "program", [attention(1, 32, 8, 128, cache=2**21), experts(1, 256, 7168, 2048)], ids=["pool", "experts"]
+)
+def test_arrays_of_more_than_2_to_the_31_elements_get_64_bit_offsets(program, monkeypatch, capsys):
+    code = triton_code(program, monkeypatch, capsys)
+    loop_bodies = re.findall(r"scf\.for.*?scf\.yield", code, re.S)
+    wide = [re.findall(r"tt\.addptr .*ptr<bf16>>, tensor<\w+xi64>", body) for body in loop_bodies]
+    assert [len(loads) for loads in wide] in ([2], [2, 1])  # keys and values; gate and up, then down
+
+
+@pytest.mark.parametrize("name", ["size_80_float32", "width_96_float32"])
+def test_float32_dots_are_not_tf32(name, monkeypatch, capsys):
+    dots = re.findall(r"tt\.dot .*", triton_code(EVERYWHERE[name], monkeypatch, capsys))
+    assert dots and not any("tf32" in dot for dot in dots)

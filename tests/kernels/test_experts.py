@@ -1,0 +1,99 @@
+"""Every expert back end against a loop over tokens and choices. The Pallas kernels run under the interpreter."""
+
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxinfer.kernels.experts import gpu, tpu, xla
+from jaxinfer.kernels.experts.weights import ExpertWeights
+from tests.kernels.interpreters import jit
+
+pytestmark = pytest.mark.usefixtures("interpreted")
+BACKENDS = {"xla": xla, "gpu": gpu, "tpu": tpu}
+TOLERANCE = {"float32": 2e-5, "bfloat16": 3e-2}
+
+
+@dataclass(frozen=True)
+class Case:
+    tokens: int
+    k: int
+    experts: int
+    hidden: int
+    width: int
+    dtype: str = "float32"
+    bias: bool = False
+
+
+CASES = {
+    "one_token": Case(1, 4, 8, 64, 768, "bfloat16"),
+    "width_96_with_bias": Case(37, 3, 6, 128, 96, bias=True),
+    "many_tiles_an_expert": Case(300, 2, 4, 40, 24, "bfloat16"),
+}
+SLOW_CASES = {"width_1728": Case(5, 2, 3, 2100, 1728), "width_1728_bfloat16": Case(70, 6, 8, 256, 1728, "bfloat16")}
+
+
+def swiglu(gate, up):
+    return jax.nn.silu(gate) * up
+
+
+def naive(x, chosen, gates, weights):
+    gate_up, down, gate_up_bias, down_bias = weights
+    out = np.zeros(x.shape)
+    for (token, choice), expert in np.ndenumerate(chosen):
+        if 0 <= expert < len(down):
+            both = gate_up[expert] @ x[token] + (0 if gate_up_bias is None else gate_up_bias[expert])
+            gate, up = np.split(both, 2)
+            y = down[expert] @ (gate / (1 + np.exp(-gate)) * up) + (0 if down_bias is None else down_bias[expert])
+            out[token] += gates[token, choice] * y
+    return out
+
+
+def routings(case, rng):
+    def among(experts):
+        return np.array([rng.permutation(experts)[: case.k] for _ in range(case.tokens)], np.int32)
+
+    elsewhere = np.full((case.tokens, case.k), case.experts, np.int32)
+    yield "even", among(np.arange(case.experts))
+    yield "some on other devices", among(np.arange(-case.experts, 2 * case.experts))
+    yield "every other expert empty", among(np.arange(1, 4 * case.k, 2))
+    yield "one expert takes every row", np.where(np.arange(case.k) == 1, case.experts - 1, elsewhere)
+    yield "all on other devices", elsewhere
+
+
+@pytest.mark.parametrize(
+    "case",
+    [*CASES.values(), *(pytest.param(case, marks=pytest.mark.slow) for case in SLOW_CASES.values())],
+    ids=[*CASES, *SLOW_CASES],
+)
+@pytest.mark.parametrize("backend", BACKENDS.values(), ids=BACKENDS)
+def test_equals_a_naive_loop_and_ignores_unchosen_experts_and_padding(backend, case):
+    rng, dtype = np.random.default_rng(0), jnp.dtype(case.dtype)
+
+    def random(*shape, scale=1.0):
+        return (rng.standard_normal(shape, np.float32) * scale).astype(dtype).astype(np.float32)
+
+    matrices = [(case.experts, 2 * case.width, case.hidden), (case.experts, case.hidden, case.width)]
+    weights = ExpertWeights(
+        *(random(*shape, scale=shape[2] ** -0.5) for shape in matrices),
+        *(random(*shape[:2]) if case.bias else None for shape in matrices),
+    )
+    assert backend.unsupported(weights) is None
+    run = jit(partial(backend.experts, activation=swiglu, device=SimpleNamespace(platform="cpu", core_count=4)))
+
+    for name, chosen in routings(case, rng):
+        x, gates = random(case.tokens, case.hidden), rng.dirichlet(np.ones(case.k), case.tokens).astype(np.float32)
+        if case.tokens > 1:
+            x[-1], gates[-1], chosen[-1] = np.nan, np.nan, -1
+        poisoned = jax.tree.map(lambda stack: stack.astype(dtype), weights)
+        for stack in jax.tree.leaves(poisoned):
+            stack[~np.isin(np.arange(case.experts), chosen)] = np.nan
+        out = run(x.astype(dtype), chosen, gates, poisoned)
+        assert out.dtype == dtype
+        expected = naive(x, chosen, gates, weights)
+        assert np.isfinite(expected).all()
+        np.testing.assert_allclose(out.astype(np.float32), expected, atol=TOLERANCE[case.dtype], rtol=0, err_msg=name)
