@@ -6,6 +6,7 @@ from pathlib import Path
 from jaxinfer_convert.files import WEIGHT_FILES, CheckpointError, gguf_error, read_index
 from jaxinfer_convert.safetensors_file import open_safetensors
 from jaxinfer_convert.tensor import Source
+from jaxinfer_convert.torch_file import open_torch_file
 
 
 def find_weights(folder: Path) -> Path | None:
@@ -30,7 +31,7 @@ def open_checkpoint(folder: Path) -> dict[str, Source]:
 
 
 def _open(path: Path) -> Mapping[str, Source]:
-    return open_safetensors(path)
+    return open_safetensors(path) if path.suffix == ".safetensors" else open_torch_file(path)
 
 
 def _no_weights(folder: Path) -> CheckpointError:

@@ -1,6 +1,7 @@
 """From what the user typed to a folder on this machine."""
 
 import glob
+import logging
 import os
 from contextlib import nullcontext
 from pathlib import Path
@@ -75,6 +76,7 @@ def _download(repo: str, revision: str | None, patterns: list[str], progress: bo
     """Fetch the matching files. When the hub cannot be reached, this gives what the local cache has."""
     from huggingface_hub import errors, snapshot_download, utils  # slow to import, and a folder does not need it
 
+    logging.getLogger(snapshot_download.__module__).addFilter(_is_news)
     try:
         with nullcontext() if progress else utils.disable_progress_bars():
             return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
@@ -83,7 +85,12 @@ def _download(repo: str, revision: str | None, patterns: list[str], progress: bo
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         cause = "is neither a folder nor a model on the hub; check the spelling, or set HF_TOKEN if it is private"
     except errors.LocalEntryNotFoundError:
-        cause = "is not a folder, is not in the local cache, and the hub cannot be reached; check the network"
+        cause = "is not a folder, is not wholly in the local cache, and the hub cannot be reached; check the network"
     except Exception as error:  # a full disk, or whatever the hub's HTTP client of the day raises
         cause = f"could not be downloaded: {' '.join(str(error).split())}"
     raise CheckpointError(f"{repo} {cause}")
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Formats are asked for in turn, so a request that matches nothing is no cause for a warning."""
+    return not record.getMessage().startswith("No files matched")

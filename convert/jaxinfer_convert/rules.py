@@ -75,7 +75,8 @@ Rules = Sequence[Rule | Drop]
 class Weights:
     """Hands out the canonical tensors of one checkpoint, and remembers them in `taken`.
 
-    With no `tensors` it hands out whatever is asked for, with a shape but no contents.
+    A name that no rule fits is looked up as it is. With no `tensors`, whatever is asked for is handed out, with a
+    shape but no contents.
     """
 
     def __init__(self, tensors: Mapping[str, Source] | None, rules: Rules, origin: str) -> None:
@@ -87,8 +88,7 @@ class Weights:
 
     def take(self, name: str, shape: Shape) -> Tensor:
         choices = [(rule, names) for rule in self._rules if (names := rule.source_names(name, shape))]
-        if not choices:
-            raise LookupError(f"this family has no rule for {name}")
+        choices = choices or [(Rule(name, name), [name])]
         present = self._tensors or {}
         rule, names = next(((rule, names) for rule, names in choices if any(n in present for n in names)), choices[0])
         self.taken[name] = rule.apply([self._source(source, rule.source_shape(shape)) for source in names])

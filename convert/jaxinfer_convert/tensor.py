@@ -31,6 +31,11 @@ class Tensor(ABC):
     @abstractmethod
     def sources(self) -> tuple["Source", ...]: ...
 
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """The dotted PyTorch paths of the modules that this tensor is made from."""
+        return tuple(dict.fromkeys(path for source in self.sources for path in source.paths))
+
     def read(self, index: Sequence[slice] = (), dtype: DTypeLike | None = None) -> np.ndarray:
         """`self[index]` in a fresh array. Axes that `index` leaves out are read whole."""
         padded = (*index, *[slice(None)] * (len(self.shape) - len(index)))
@@ -78,6 +83,10 @@ class Source(Tensor):
     @property
     def sources(self) -> tuple["Source", ...]:
         return (self,)
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (self.name.removesuffix(".weight"),)
 
 
 @dataclass(frozen=True, eq=False)

@@ -35,7 +35,7 @@ class Lazy:
     @property
     def paths(self) -> tuple[str, ...]:
         """The dotted PyTorch paths of the modules that this parameter is made from."""
-        return tuple(dict.fromkeys(source.name.removesuffix(".weight") for source in self.tensor.sources))
+        return self.tensor.paths
 
     def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
         return self.tensor.read(index, self.dtype)

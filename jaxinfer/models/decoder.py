@@ -7,7 +7,7 @@ logits = model.head(x[rows], model.embed.table)
 """
 
 from flax import nnx
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 from jaxinfer_convert.rules import Weights
 from jaxtyping import Array, Bool, Float
 
@@ -31,7 +31,7 @@ Hidden = Float[Array, "tokens hidden"]
 class Decoder(nnx.Module):
     """Building one checks every tensor's name and shape, and reads none: each parameter's value is a `Lazy`."""
 
-    def __init__(self, config: ModelConfig, weights: Weights, mesh: Mesh, kernels: Kernels) -> None:
+    def __init__(self, config: ModelConfig, weights: Weights, mesh: Mesh | AbstractMesh, kernels: Kernels) -> None:
         scope = Scope(weights, Shards(mesh.shape[EXPERT], mesh.shape[TENSOR]), kernels)
         self.embed = Embedding(scope / "embed", config)
         self.layers = nnx.List([Layer(scope / "layers" / index, config, index) for index in range(config.layers)])

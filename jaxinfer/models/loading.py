@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from jaxinfer_convert.checkpoint import find_weights, open_checkpoint
+from jaxinfer_convert.files import MANIFEST
 from jaxinfer_convert.rules import Weights
 
 from jaxinfer.layers.config import ModelConfig
@@ -26,6 +27,10 @@ def read_config(folder: str | os.PathLike[str]) -> ModelConfig:
 def open_weights(folder: str | os.PathLike[str], config: ModelConfig) -> Weights:
     """Reads the files' headers, and no data."""
     folder = Path(folder)
+    if (folder / MANIFEST).exists():
+        from jaxinfer_convert.orbax_folder import open_converted  # only converted folders need TensorStore
+
+        return Weights(open_converted(folder), [], str(folder))
     tensors = open_checkpoint(folder)
     if config.vision and find_weights(tower := folder / config.vision.folder):
         for name, tensor in open_checkpoint(tower).items():

@@ -1,4 +1,4 @@
-"""Regenerate every committed output of torch and transformers. Run it from the repository's root, with both installed:
+"""Regenerate every committed output of torch and transformers 5.27. Run it from the repository's root:
 
 python -m tests.reference.make_references [tiny] [pickles] [real]
 """

@@ -1,0 +1,59 @@
+"""Convert a Hugging Face checkpoint into a self-contained Orbax one."""
+
+import math
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from jax.sharding import AbstractMesh
+from jaxinfer_convert import CheckpointError, resolve
+from jaxinfer_convert.atomic import new_folder
+from jaxinfer_convert.files import SIDE_FILES
+from jaxinfer_convert.orbax_folder import write_converted
+from jaxinfer_convert.tensor import Tensor
+
+from jaxinfer.kernels import Kernels
+from jaxinfer.models.decoder import Decoder
+from jaxinfer.models.loading import open_weights, read_config
+from jaxinfer.parallel.mesh import EXPERT, TENSOR
+from jaxinfer.progress import track
+
+
+def convert(
+    model: str | os.PathLike[str], out: str | os.PathLike[str], dry_run: bool = False, progress: bool = False
+) -> list[str]:
+    """Write `model` to the new folder `out`, or with `dry_run` write nothing. Returns the name mapping, as lines."""
+    if "://" in os.fspath(out):
+        raise CheckpointError(f"{out} is not a local folder; convert to a local one, then copy it")
+    folder = resolve(model, progress)
+    config = read_config(folder)
+    weights = open_weights(folder, config)
+    # Building a decoder is what takes the canonical tensors. They do not depend on the mesh or the kernels.
+    Decoder(config, weights, AbstractMesh((1, 1), (EXPERT, TENSOR)), Kernels(None, "float32"))
+    if not dry_run:
+        places = [folder, folder / config.vision.folder] if config.vision else [folder]
+        files = [file.relative_to(folder) for place in places for name in SIDE_FILES for file in place.glob(name)]
+        _write(Path(out).expanduser(), weights.taken, folder, files, progress)
+    mapping = [f"{_origin(each)} -> {name} {each.dtype}{list(each.shape)}" for name, each in weights.taken.items()]
+    return mapping + [f"{name} -> dropped" for name in weights.unused()]
+
+
+def _write(out: Path, tensors: Mapping[str, Tensor], folder: Path, files: list[Path], progress: bool) -> None:
+    size = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors.values())
+    bar = iter(track(range(len(tensors)), len(tensors), "Converting", progress))
+    try:
+        with new_folder(out, size) as draft:
+            next(bar)  # an item counts as done once the next is asked for
+            write_converted(draft, tensors, lambda: next(bar, None))
+            for file in reversed(files):  # config.json comes last, so that no unfinished folder passes for a model
+                (draft / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(folder / file, draft / file)
+    except OSError as error:
+        raise CheckpointError(f"{out} could not be written: {error.strerror or error}") from None
+
+
+def _origin(tensor: Tensor) -> str:
+    first, *others = tensor.sources
+    return re.sub(r"(?<=experts\.)0(?=\.)", f"{{0..{len(others)}}}", first.name) if others else first.name

@@ -1,0 +1,36 @@
+"""Run a checkpoint through the engine, as requests do."""
+
+import queue
+from contextlib import closing
+
+import numpy as np
+
+from jaxinfer.engine.engine import Engine
+from jaxinfer.engine.options import EngineOptions
+from jaxinfer.engine.request import Request
+from jaxinfer.sampling import SamplingParams
+
+TOLERANCE = 2e-3
+
+
+def load(folder, ep=1, tp=1):
+    """Steps of 8 tokens keep the compilations few, and make most of a prompt attend to the cache."""
+    options = EngineOptions(dtype="float32", ep=ep, tp=tp, dp=1, max_num_seqs=1, max_step_tokens=8, max_model_len=64)
+    return closing(Engine.load(folder, options))
+
+
+def generate(engine, prompt, count, images=()):
+    """The updates of one greedy request."""
+    updates = queue.SimpleQueue()
+    params = SamplingParams(temperature=0, max_tokens=count, logprobs=0)
+    engine.submit([Request(prompt, params, images=images)], updates.put)
+    for _ in range(count):
+        update = updates.get(timeout=600)
+        assert update.error is None
+        yield update
+
+
+def assert_matches(engine, expected):
+    np.testing.assert_allclose(engine.logits(expected.prompt), expected.logits, atol=TOLERANCE, rtol=0)
+    updates = generate(engine, expected.prompt, len(expected.continuation))
+    assert [update.token for update in updates] == expected.continuation

@@ -1,0 +1,32 @@
+"""Look at a decoder's parameters without an engine, and so without compiling anything."""
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import AbstractMesh
+
+from jaxinfer.kernels import Kernels
+from jaxinfer.models import Decoder, abstract_weights, open_weights, read_config
+
+
+def build(folder, ep=1, tp=1, dtype=np.float32, abstract=False):
+    config = read_config(folder)
+    weights = abstract_weights(config) if abstract else open_weights(folder, config)
+    return Decoder(config, weights, AbstractMesh((ep, tp), ("expert", "tensor")), Kernels(jax.devices()[0], dtype))
+
+
+def lazy_params(model):
+    leaves = jax.tree.leaves_with_path(nnx.to_pure_dict(nnx.state(model)))
+    return {jax.tree_util.keystr(path, simple=True, separator="."): lazy for path, lazy in leaves}
+
+
+def loaded(module):
+    graph, state = nnx.split(module)
+    return nnx.merge(graph, jax.tree.map(lambda lazy: jax.numpy.asarray(lazy.read()), state))
+
+
+def assert_same_params(folder, other, ep=1, tp=1):
+    ours, theirs = lazy_params(build(folder, ep, tp)), lazy_params(build(other, ep, tp))
+    assert ours.keys() == theirs.keys()
+    for name, lazy in ours.items():
+        np.testing.assert_array_equal(lazy.read(), theirs[name].read(), err_msg=name)
