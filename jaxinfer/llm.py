@@ -2,12 +2,13 @@
 
 import difflib
 import sys
+import threading
 import weakref
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import fields, replace
 from os import PathLike
 from os.path import commonprefix
-from typing import Any, Self, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 
@@ -22,6 +23,9 @@ from jaxinfer.text.planner import MAX_CHOICES, split_prompts
 from jaxinfer.text.requests import ChatRequest, CompletionRequest, Json, Prompt
 from jaxinfer.text.results import Delta, Result
 
+if TYPE_CHECKING:
+    from jaxinfer.engine.trace import Trace
+
 Chat = Sequence[Json]
 Params = SamplingParams | Sequence[SamplingParams] | None  # one for all the inputs, or one for each
 
@@ -30,10 +34,18 @@ class LLM:
     """A model on this machine's devices. Thread-safe: calls from several threads are batched together.
 
     `model` is a hub id or a folder. `options` are the fields of `EngineOptions` and `TextOptions`. Each shape is
-    compiled when it is first used, unless `warm_up` has compiled them all.
+    compiled when it is first used, unless `warm_up` has compiled them all. `logits_fn(logits, history, length)` is a pure JAX function
+    that changes one row's logits before the sampler sees them.
     """
 
-    def __init__(self, model: str | PathLike[str], *, progress: bool | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        model: str | PathLike[str],
+        *,
+        progress: bool | None = None,
+        logits_fn: Callable[..., Any] | None = None,
+        **options: Any,
+    ) -> None:
         engine_names, text_names = _names(EngineOptions), _names(TextOptions)
         _check_keywords(options, engine_names + text_names, InvalidOption)
         self._name = str(model)
@@ -43,9 +55,12 @@ class LLM:
             EngineOptions(**{name: options[name] for name in engine_names if name in options}),
             TextOptions(**{name: options[name] for name in text_names if name in options}),
             progress=self._progress,
+            logits_fn=logits_fn,
         )
-        # The engine's thread keeps the weights alive, so `del llm` must stop it.
-        self._close = weakref.finalize(self, self._pipeline.close)
+        # The engine's thread keeps the weights alive, so dropping the last reference must stop it. That takes a new
+        # thread, since the garbage collector may run on the engine's own.
+        self._finalizer = weakref.finalize(self, threading.Thread(target=self._pipeline.close).start)
+        self._finalizer.atexit = False
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None, **options: Any) -> list[Result]:
         """Continue each prompt, which is text or token ids. The results are in order, `params.n` for each prompt.
@@ -118,6 +133,10 @@ class LLM:
         """Float32 [tokens, vocabulary], through the engine's own forward path."""
         return self._pipeline.engine.logits(self._pipeline.planner.encode(prompt))
 
+    def trace(self, prompt: Prompt) -> "Trace":
+        """The hidden states after every layer, and each MoE layer's chosen experts and their weights."""
+        return self._pipeline.engine.trace(self._pipeline.planner.encode(prompt))
+
     def tokenize(self, text: str) -> list[int]:
         """The ids that `generate` would give the model."""
         return self._pipeline.tokenize(text, add_special=True)
@@ -130,13 +149,18 @@ class LLM:
         """The Flax param tree."""
         return self._pipeline.engine.params
 
+    def update_params(self, tree: Any) -> None:
+        """Swap in a tree shaped like `params`, once running requests have finished. Nothing is compiled again."""
+        self._pipeline.engine.update_params(tree)
+
     def warm_up(self) -> None:
         """Compile every shape now, so that no later call has to wait."""
         self._pipeline.engine.warm_up(progress=self._progress)
 
     def close(self) -> None:
         """Stop the engine and free the devices' memory."""
-        self._close()
+        self._finalizer.detach()
+        self._pipeline.close()
 
     def __enter__(self) -> Self:
         return self
@@ -145,7 +169,7 @@ class LLM:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<LLM {self._name}: {self._pipeline.engine.summary if self._close.alive else 'closed'}>"
+        return f"<LLM {self._name}: {self._pipeline.engine.summary if self._finalizer.alive else 'closed'}>"
 
     def _plan_chat(self, messages: Any, params: SamplingParams, options: Mapping[str, Any]) -> list[Plan]:
         _check_keywords(options, _names(ChatRequest, "messages", "params", "local_images"), InvalidRequest)

@@ -119,7 +119,7 @@ class Job:
     def _read(self) -> list[Delta]:
         with self._lock:
             updates, self._inbox = self._inbox, []
-        touched = {}
+        touched: dict[int, Choice] = {}
         for update in updates:
             choice = self._choices[update.index]
             if choice.finish_reason:  # it met a stop string, and the engine had run ahead

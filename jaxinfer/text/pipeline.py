@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from os import PathLike
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from jaxinfer_convert import resolve
 
@@ -44,15 +44,16 @@ class Pipeline:
         text_options: TextOptions | None = None,
         defaults: SamplingParams | None = None,
         progress: bool = False,
+        **extras: Any,
     ) -> Self:
-        """Fetch the model if need be and start its engine, which is not yet warmed up."""
+        """Fetch the model if need be and start its engine, which is not yet warmed up. `extras` go to `Engine.load`."""
         folder = resolve(model, progress)
         text = TextModel.load(folder, text_options or TextOptions())
         from jaxinfer.engine.engine import Engine  # JAX takes seconds to import, so not before the folder is checked
 
         vocabulary = text.tokenizer if text.has_tokenizer else None
         engine = Engine.load(
-            folder, options or EngineOptions(), vocabulary=vocabulary, end_ids=text.end_ids, progress=progress
+            folder, options or EngineOptions(), vocabulary=vocabulary, end_ids=text.end_ids, progress=progress, **extras
         )
         return cls(engine, text, defaults)
 

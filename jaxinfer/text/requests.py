@@ -35,7 +35,7 @@ class Generation:
 
     @classmethod
     def _from_wire(cls, body: Json, **sampling: Any) -> Self:
-        given = {}
+        given: dict[str, Any] = {}
         for name in (each.name for each in fields(cls) if each.name not in _NOT_ON_THE_WIRE):
             value, alias = body.get(name), body.get(_ALIASES.get(name, name))
             if value is not None and alias is not None and value is not alias and value != alias:

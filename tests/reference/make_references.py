@@ -1,6 +1,6 @@
 """Regenerate every committed output of torch and transformers 5.27. Run it from the repository's root:
 
-python -m tests.reference.make_references [tiny] [pickles] [real]
+python -m tests.reference.make_references [tiny] [pickles] [real] [text]
 """
 
 import json
@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, CLIPVi
 
 from tests.reference import real, tiny
 from tests.reference.tiny_configs import CONFIGS, TOWER
+from tests.text import references as text
 
 HERE = Path(__file__).parent
 PROMPT_LENGTH, NEW_TOKENS, IMAGE_START = 41, 12, 5
@@ -199,7 +200,7 @@ def make_real():
 
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
-    parts = {"tiny": make_tiny, "pickles": make_pickles, "real": make_real}
+    parts = {"tiny": make_tiny, "pickles": make_pickles, "real": make_real, "text": text.make}
     with torch.no_grad():
         for part in sys.argv[1:] or parts:
             parts[part]()

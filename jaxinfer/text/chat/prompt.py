@@ -48,7 +48,7 @@ def render_chat(model: TextModel, request: ChatRequest, offer: Offer | None, vis
 
     def render(messages: list[Message]) -> str:
         if template.knows_tools:
-            return template.render(messages, offer and offer.tools, variables)
+            return template.render(messages, offer.tools if offer else None, variables)
         return _render_with_own_tools(model, template, messages, offer, variables)
 
     text = turn = render(messages)

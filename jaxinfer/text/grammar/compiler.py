@@ -80,7 +80,7 @@ class Compiler:
     def _calls(self, offer: Offer, parsing: Parsing) -> Grammar:
         assert parsing.tools
         format, lark = parsing.tools.format, Lark("tools")
-        check_size({"json_schema": [each.schema for each in offer.functions if each.strict or offer.required]}, "tools")
+        check_size((each.schema for each in offer.functions if each.strict or offer.required), "tools")
         functions = [each if each.strict else self._loosened(each, format, offer.required) for each in offer.functions]
         calls = Calls(lark, format, functions, offer.parallel)
         return self._compile(lark, calls.required() if offer.required else calls.optional())

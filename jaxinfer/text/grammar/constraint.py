@@ -79,8 +79,8 @@ class OutputConstraint:
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
-        self._answer = rules.answer and Cursor(rules.answer)
-        self._thought = rules.thought and Cursor(rules.thought)  # None once the answer has surely begun
+        self._answer = Cursor(rules.answer) if rules.answer else None
+        self._thought = Cursor(rules.thought) if rules.thought else None  # None once the answer has surely begun
         self._may_answer = self._thought is None or self._thought.complete
         self._forced: list[int] = []
         self._generated = 0

@@ -1,7 +1,8 @@
 """The one constraint that a request may ask for, whichever field it came in."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxinfer.text.checks import brief, expect, optional, parse_json, plain, refuse
@@ -18,29 +19,29 @@ class Demand:
 
 
 def read_demand(request: Generation) -> Demand | None:
-    demands = [_response_format(request.response_format)]
+    demands = list(filter(None, [_response_format(request.response_format)]))
     if request.json_schema is not None:
         demands.append(Demand("json_schema", {"type": "json_schema", "json_schema": request.json_schema}))
     for param, kind, key in (("regex", "regex", "pattern"), ("ebnf", "grammar", "grammar")):
         if (text := optional(getattr(request, param), str, param)) is not None:
             demands.append(Demand(param, {"type": kind, key: text}))
-    first, *others = [demand for demand in demands if demand] or [None]
-    if first and others:
-        raise refuse(first.param, f"and {others[0] and others[0].param} both constrain the output; send only one")
-    return first and Demand(first.param, check_size(plain(first.node, first.param), first.param), first.whole)
+    if not demands:
+        return None
+    demand, *others = demands
+    if others:
+        raise refuse(demand.param, f"and {others[0].param} both constrain the output; send only one")
+    node = plain(demand.node, demand.param)
+    check_size([node] if demand.whole else [node[key] for key in node if key != "type"], demand.param)
+    return replace(demand, node=node)
 
 
-def check_size(value: Any, param: str) -> Any:
-    if _size(value) > MAX_GRAMMAR_BYTES:
-        raise refuse(param, f"is over the limit of {MAX_GRAMMAR_BYTES // 1024} KiB for a schema, regex or grammar")
-    return value
-
-
-def _size(value: Any) -> int:
-    text = value.get("pattern", value.get("grammar", value.get("json_schema", value)))
-    return len(
-        (text if isinstance(text, str) else json.dumps(text, ensure_ascii=False, separators=(",", ":"))).encode()
+def check_size(sources: Iterable[Any], param: str) -> None:
+    texts = (
+        each if isinstance(each, str) else json.dumps(each, ensure_ascii=False, separators=(",", ":"))
+        for each in sources
     )
+    if sum(len(text.encode()) for text in texts) > MAX_GRAMMAR_BYTES:
+        raise refuse(param, f"is over the limit of {MAX_GRAMMAR_BYTES // 1024} KiB for a schema, regex or grammar")
 
 
 def read_schema(schema: Any, param: str) -> dict[str, Any]:

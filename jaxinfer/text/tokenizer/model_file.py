@@ -9,6 +9,9 @@ from sentencepiece import SentencePieceProcessor
 
 from jaxinfer.text.tokenizer.base import AddedToken, Tokenizer, TokenizerConfig
 
+# In a protobuf the last value of a field wins. These bytes say `normalizer_spec { add_dummy_prefix: false }`.
+_NO_PREFIX_SPACE = b"\x1a\x02\x18\x00"
+
 
 class SentencePieceTokenizer(Tokenizer):
     def __init__(self, path: Path, config: TokenizerConfig) -> None:
@@ -57,12 +60,9 @@ class SentencePieceTokenizer(Tokenizer):
 
 def _open(path: Path, prefix_space: bool) -> SentencePieceProcessor:
     try:
-        model = SentencePieceProcessor(model_file=str(path))
+        return SentencePieceProcessor(model_proto=path.read_bytes() + (b"" if prefix_space else _NO_PREFIX_SPACE))
     except (RuntimeError, OSError, ValueError):
         raise CheckpointError(f"{path} is not a SentencePiece model; download it again") from None
-    if not prefix_space:
-        model.override_normalizer_spec(add_dummy_prefix=False)
-    return model
 
 
 def _splitter(texts: Iterable[str]) -> re.Pattern[str]:
