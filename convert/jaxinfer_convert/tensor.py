@@ -51,22 +51,22 @@ class Tensor(ABC):
         """As `np.take`, with zeros wherever the index is `PAD`."""
         if np.array_equal(indices, np.arange(self.shape[axis])):
             return self
-        return _Taken(_with(self.shape, axis, len(indices)), self.dtype, self, indices, axis)
+        return Taken(_with(self.shape, axis, len(indices)), self.dtype, self, indices, axis)
 
     def transpose(self) -> "Tensor":
         """Swap the last two axes."""
-        return _Transposed((*self.shape[:-2], self.shape[-1], self.shape[-2]), self.dtype, self)
+        return Transposed((*self.shape[:-2], self.shape[-1], self.shape[-2]), self.dtype, self)
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     if len(parts) == 1:
         return parts[0]
     shape = _with(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
-    return _Concatenated(shape, _common_dtype(parts), tuple(parts), axis)
+    return Concatenated(shape, _common_dtype(parts), tuple(parts), axis)
 
 
 def stack(parts: Sequence[Tensor]) -> Tensor:
-    return _Stacked((len(parts), *parts[0].shape), _common_dtype(parts), tuple(parts))
+    return Stacked((len(parts), *parts[0].shape), _common_dtype(parts), tuple(parts))
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +90,7 @@ class Source(Tensor):
 
 
 @dataclass(frozen=True, eq=False)
-class _Taken(Tensor):
+class Taken(Tensor):
     shape: Shape
     dtype: np.dtype
     whole: Tensor
@@ -117,7 +117,7 @@ class _Taken(Tensor):
 
 
 @dataclass(frozen=True, eq=False)
-class _Transposed(Tensor):
+class Transposed(Tensor):
     shape: Shape
     dtype: np.dtype
     whole: Tensor
@@ -131,7 +131,7 @@ class _Transposed(Tensor):
 
 
 @dataclass(frozen=True, eq=False)
-class _Concatenated(Tensor):
+class Concatenated(Tensor):
     shape: Shape
     dtype: np.dtype
     parts: tuple[Tensor, ...]
@@ -152,7 +152,7 @@ class _Concatenated(Tensor):
 
 
 @dataclass(frozen=True, eq=False)
-class _Stacked(Tensor):
+class Stacked(Tensor):
     shape: Shape
     dtype: np.dtype
     parts: tuple[Tensor, ...]

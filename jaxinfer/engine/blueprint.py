@@ -17,6 +17,7 @@ from jaxinfer.engine.sizes import Sizes
 from jaxinfer.errors import InvalidOption
 from jaxinfer.kernels import Kernels
 from jaxinfer.models import Decoder, ModelConfig, abstract_weights
+from jaxinfer.models.quantization import with_quantizer
 from jaxinfer.parallel.mesh import candidate_meshes
 from jaxinfer.sampling import initial_state
 
@@ -49,10 +50,13 @@ class Blueprint:
         memory: int | None = None,
     ) -> "Blueprint":
         """`memory` is the free bytes of one device, if that is known."""
+        config = with_quantizer(config, options.quantize, options.quantize_skip)
         kernels = Kernels(devices[0], jnp.float32 if options.dtype == "float32" else jnp.bfloat16)
         *preferred, mesh = candidate_meshes(devices, options, config.num_experts, config.kv_heads)
         mesh = next((m for m in preferred if _suits(config, m, kernels, memory)), mesh)
         model = Decoder(config, weights, mesh, kernels)
+        if config.quantizer:
+            config.quantizer.check_patterns(weights.taken.items())
         return cls(config, mesh, kernels, model, _choose_sizes(config, model, mesh, kernels, options, memory))
 
 

@@ -9,8 +9,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import jax
 import numpy as np
 
 from jaxinfer.engine import startup
@@ -21,9 +22,13 @@ from jaxinfer.engine.params import Params, adopt_params, public_params
 from jaxinfer.engine.request import Request, Sink, Update
 from jaxinfer.engine.runner import Runner
 from jaxinfer.engine.sequence import Sequence
-from jaxinfer.errors import EngineError, Overloaded
+from jaxinfer.engine.trace import Trace
+from jaxinfer.errors import EngineError, InvalidOption, Overloaded
 from jaxinfer.parallel.mesh import describe
-from jaxinfer.sampling import SamplingParams, Vocabulary, prepare
+from jaxinfer.sampling import LogitsFunction, SamplingParams, Vocabulary, prepare
+
+if TYPE_CHECKING:
+    from jaxinfer.parallel.hosts import Leader
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -76,9 +81,19 @@ class Engine:
         vocabulary: Vocabulary | None = None,
         end_ids: abc.Iterable[int] = (),
         progress: bool = False,
+        logits_fn: LogitsFunction | None = None,
+        leader: "Leader | None" = None,
     ) -> "Engine":
+        """`end_ids` end every request that does not ignore them. With a `leader`, its followers' devices join in."""
         startup.configure_jax()
-        runner = startup.load_runner(Path(folder), options, startup.free_memory(), progress)
+        if leader:
+            from jaxinfer.engine.lockstep import lead
+
+            runner = lead(leader, Path(folder), options, progress)
+        elif jax.process_count() > 1:
+            raise InvalidOption("this process is one of several; on many hosts, run jaxinfer serve or jaxinfer batch")
+        else:
+            runner = startup.load_runner(Path(folder), options, startup.free_memory(), progress, logits_fn)
         return cls(runner, options.prefix_cache, vocabulary, end_ids)
 
     @property
@@ -103,16 +118,14 @@ class Engine:
 
     def logits(self, token_ids: abc.Sequence[int]) -> np.ndarray:
         """Float32 [tokens, vocab], from the steps that serve requests."""
-        done: queue.SimpleQueue[Update] = queue.SimpleQueue()
-        sequence = self._sequence(Request(token_ids, SamplingParams(max_tokens=0), score_prompt=True), 0, done.put)
-        sequence.unscored, sequence.logits = range(len(token_ids)), []
-        ticket = self._post([sequence])
-        try:
-            if error := done.get().error:
-                raise error
-        finally:
-            ticket.cancel()
-        return np.concatenate(sequence.logits)
+        logits: list[np.ndarray] = []
+        self._read(token_ids, logits=logits)
+        return np.concatenate(logits)
+
+    def trace(self, token_ids: abc.Sequence[int]) -> Trace:
+        chunks: list[Any] = []
+        self._read(token_ids, traced=chunks)
+        return Trace.join(token_ids, chunks)
 
     def update_params(self, tree: Params) -> None:
         """Swap the weights, once the requests under way have finished with the old ones."""
@@ -147,6 +160,18 @@ class Engine:
         if limit:
             sequence.settings = prepare(params, request.choice, self.vocab_size, self._end_ids, self._vocabulary)
         return sequence
+
+    def _read(self, token_ids: abc.Sequence[int], logits: list | None = None, traced: list | None = None) -> None:
+        """Compute every position of a prompt, so that the list given is filled."""
+        done: queue.SimpleQueue[Update] = queue.SimpleQueue()
+        sequence = self._sequence(Request(token_ids, SamplingParams(max_tokens=0), score_prompt=True), 0, done.put)
+        sequence.unscored, sequence.logits, sequence.traced = range(len(token_ids)), logits, traced
+        ticket = self._post([sequence])
+        try:
+            if error := done.get().error:
+                raise error
+        finally:
+            ticket.cancel()
 
     def _check_room(self, count: int) -> None:
         if self._refusal:

@@ -1,6 +1,7 @@
 """One step on its way through the devices: launched, then sampled, then read back."""
 
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -41,7 +42,11 @@ class Flight:
         for chunk, offset in prefills if vision else ():
             self._splice(chunk, offset, vision.tokens)  # type: ignore[union-attr]
         bucket = bucket_for(max(totals), self._sizes.token_buckets)
-        runner.forward(pack(ranks, bucket, self._sizes, vision.tokens if vision else 0))
+        packed = pack(ranks, bucket, self._sizes, vision.tokens if vision else 0)
+        if any(chunk.sequence.traced is not None for chunk, _ in prefills):
+            self._trace(packed, bucket, prefills)
+        else:
+            runner.forward(packed)
         for chunk, offset in prefills:
             self._score(chunk, offset)
 
@@ -108,6 +113,14 @@ class Flight:
                 sources[positions + offset] = positions - image.start
                 digest = np.frombuffer(image.digest, np.uint8)
                 self._runner.splice(digest, image.pixels, self._on_rank(chunk.sequence, sources, -1))
+
+    def _trace(self, packed: np.ndarray, bucket: int, prefills: list[tuple[Chunk, int]]) -> None:
+        seen = jax.device_get(self._runner.trace(packed))
+        for (sequence, _, end, _), offset in prefills:
+            if sequence.traced is not None:
+                positions = np.arange(sequence.unscored.start, end)  # a preempted sequence repeats earlier ones
+                sequence.unscored = sequence.unscored[len(positions) :]
+                sequence.traced.append(jax.tree.map(itemgetter(sequence.rank * bucket + offset + positions), seen))
 
     def _score(self, chunk: Chunk, offset: int) -> None:
         sequence = chunk.sequence

@@ -1,7 +1,9 @@
 """The owner of all device memory."""
 
 from collections import OrderedDict
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -11,6 +13,18 @@ from jaxinfer import sampling
 from jaxinfer.engine.params import Params
 from jaxinfer.engine.step import RANK, WHOLE, Step
 from jaxinfer.parallel.mesh import DATA
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _command(method: Method) -> Method:
+    @wraps(method)
+    def relayed(runner: "Runner", *arrays: np.ndarray | None) -> Any:
+        if runner.relay:
+            runner.relay(method.__name__, arrays)
+        return method(runner, *arrays)
+
+    return cast(Method, relayed)
 
 
 class Runner:
@@ -23,12 +37,14 @@ class Runner:
     def __init__(self, step: Step, params: Params) -> None:
         self.step, self.params = step, params
         self.cache, self.draws = step.allocate()
+        self.relay: Callable[..., None] | None = None  # passes each command on to the other hosts
         self._logits: jax.Array | None = None
         self._images: OrderedDict[bytes, jax.Array] = OrderedDict()
         self._masks: dict[int, jax.Array] = {}
         self._settings_tree = jax.tree.structure(self.draws.state.settings)
         self._several_hosts = step.mesh.is_multi_process
 
+    @_command
     def admit(self, slot: np.ndarray, prompt: np.ndarray, *settings: np.ndarray) -> None:
         """`settings` are the leaves of a `sampling.Settings`."""
         padded = np.zeros(self.step.sizes.max_model_len, np.int32)
@@ -36,10 +52,12 @@ class Runner:
         whole = self._put((self._settings_tree.unflatten(settings), padded, np.int32(len(prompt))), WHOLE)
         self.draws = self.step.admit(self.draws, self._put(slot), *whole)
 
+    @_command
     def set_pages(self, slot: np.ndarray, pages: np.ndarray) -> None:
         padded = self._put(np.pad(pages, (0, self.step.sizes.pages_per_seq - len(pages))), WHOLE)
         self.cache = self.cache._replace(table=self.step.set_pages(self.cache.table, self._put(slot), padded))
 
+    @_command
     def splice(self, digest: np.ndarray, pixels: np.ndarray, sources: np.ndarray) -> None:
         """Leave an image's embeddings for the next forward pass. They are kept while its chunks may still come."""
         key = digest.tobytes()
@@ -51,12 +69,21 @@ class Runner:
         if len(self._images) > 2 * self.step.mesh.shape[DATA]:
             self._images.popitem(last=False)
 
+    @_command
     def forward(self, packed: np.ndarray) -> None:
         self.cache = self.step.forward(self.params, self.cache, self.draws.last, self._put(packed))
 
+    @_command
+    def trace(self, packed: np.ndarray) -> list[Any]:
+        """As `forward`, and returns what `Step.trace` saw."""
+        self.cache, seen = self.step.trace(self.params, self.cache, self.draws.last, self._put(packed))
+        return seen
+
+    @_command
     def head(self, rows: np.ndarray) -> None:
         self._logits = self.step.head(self._ends, self.cache.hidden, self._put(rows))
 
+    @_command
     def sample(self, slots: np.ndarray, mask: np.ndarray | None) -> sampling.Sampled:
         """Draw from the logits of the last `head`."""
         allowed = self._everything(len(slots)) if mask is None else self._place(mask, RANK)
@@ -65,9 +92,11 @@ class Runner:
             part.copy_to_host_async()
         return sampled
 
+    @_command
     def score(self, rows: np.ndarray, targets: np.ndarray) -> tuple[jax.Array, jax.Array, jax.Array]:
         return self.step.score(self._ends, self.cache.hidden, *self._put((rows, targets)))
 
+    @_command
     def logits(self, rows: np.ndarray) -> jax.Array:
         return self.step.gather(self.step.head(self._ends, self.cache.hidden, self._put(rows)))
 
@@ -101,3 +130,6 @@ class Runner:
     def _place(self, array: np.ndarray, spec: jax.P) -> jax.Array:
         # Not `device_put`, which would compare the array across hosts.
         return jax.make_array_from_callback(array.shape, NamedSharding(self.step.mesh, spec), array.__getitem__)
+
+
+COMMANDS = frozenset(name for name, member in vars(Runner).items() if hasattr(member, "__wrapped__"))

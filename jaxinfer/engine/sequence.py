@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from array import array
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jaxinfer.engine.request import Logprobs, Request, Sink
 
@@ -40,6 +40,7 @@ class Sequence:
         self.unscored = range(self.length - 1 if request.score_prompt else 0)
         self.prompt_logprobs: list[Logprobs] | None = [] if request.score_prompt else None
         self.logits: list[np.ndarray] | None = None  # collected instead of logprobs, if a list
+        self.traced: list[Any] | None = None  # likewise: what `Step.trace` saw of each chunk
 
         self._page_size = page_size
         self._keys: list[bytes] = []

@@ -47,9 +47,15 @@ def free_memory() -> int | None:
     return None
 
 
-def load_runner(folder: Path, options: EngineOptions, memory: int | None, progress: bool) -> Runner:
+def load_runner(
+    folder: Path,
+    options: EngineOptions,
+    memory: int | None,
+    progress: bool,
+    logits_fn: sampling.LogitsFunction | None = None,
+) -> Runner:
     config = read_config(folder)
-    step = Step(Blueprint.draw(config, open_weights(folder, config), options, jax.devices(), memory))
+    step = Step(Blueprint.draw(config, open_weights(folder, config), options, jax.devices(), memory), logits_fn)
     runner = Runner(step, load_params(step.lazy_params, step.mesh, progress))
     if step.blueprint.kernels.platform == "cpu":
         _keep_freed_memory()

@@ -22,6 +22,7 @@ from jaxinfer.engine.inputs import DRAWN, IMAGE, packed_size, unpack
 from jaxinfer.engine.params import Params, abstract_param
 from jaxinfer.kernels.attention.layout import Layout
 from jaxinfer.kernels.linear import CPU_COMPILER_OPTIONS
+from jaxinfer.layers.moe import Moe
 from jaxinfer.parallel.mesh import DATA, MODEL
 
 RANK, WHOLE, DEVICE = P(DATA), P(), P((DATA, *MODEL))
@@ -54,16 +55,19 @@ class Step:
 
         self._begin = self._compile(self._begin_body, (specs["embed"], RANK, RANK, RANK, RANK), RANK, donate=(1,))
         self._end = self._compile(partial(lax.dynamic_update_slice_in_dim, start_index=0, axis=0), RANK, RANK, (0,))
-        alike: dict[Any, Callable[..., Any]] = {}  # layers that are alike are traced once
-        self._layers = []
+        alike: dict[Any, list[Any]] = {}  # layers that are alike are traced once
+        self._layers, self._watched_layers = [], []
         for index, layer in enumerate(model.layers):
             graph, spec = nnx.graphdef(layer), specs["layers"][index]
             key = graph, jax.tree.structure(spec), *jax.tree.leaves(spec)
             if key not in alike:
-                alike[key] = self._compile(
-                    partial(_call, graph), (spec, RANK, DEVICE, RANK, RANK), (RANK, DEVICE), (2,)
-                )
-            self._layers.append(alike[key])
+                compile_layer = partial(self._compile, ins=(spec, RANK, DEVICE, RANK, RANK), donate=(2,))
+                alike[key] = [
+                    compile_layer(partial(_call, graph), outs=(RANK, DEVICE)),
+                    compile_layer(partial(_watch, graph), outs=(RANK, DEVICE, RANK)),
+                ]
+            self._layers.append(alike[key][0])
+            self._watched_layers.append(alike[key][1])
         # An accelerator gets one executable. On a CPU, where a dispatch costs little beside a layer, the stages are
         # dispatched one by one, so that a single layer is compiled rather than all of them.
         self.forward: Any = self._forward if self._on_cpu else jax.jit(self._forward, donate_argnums=1)
@@ -97,6 +101,15 @@ class Step:
             shaped(draws.last, RANK),
             shaped(packed, RANK),
         )
+
+    def trace(self, params: Params, cache: Cache, last: Array, packed: Array) -> tuple[Cache, list[Any]]:
+        """`forward`, a stage at a time. Also returns the hidden state and routing after the embedding and each layer."""
+        x, layout, context, table = self._begin(params["embed"], cache.table, cache.hidden, last, packed)
+        pools, seen = list(cache.pools), [(x, None)]
+        for index, layer in enumerate(self._watched_layers):
+            x, pools[index], routing = layer(params["layers"][index], x, pools[index], layout, context)
+            seen.append((x, routing))
+        return Cache(tuple(pools), table, self._end(cache.hidden, x)), self.gather(seen)
 
     def _compile(self, body: Callable[..., Any], ins: Any, outs: Any, donate: tuple[int, ...] = ()) -> Any:
         def shardings(specs: Any) -> Any:
@@ -162,6 +175,13 @@ class Step:
 
 def _call(graph: nnx.GraphDef, params: Params, *args: Any) -> Any:
     return nnx.merge(graph, params)(*args)
+
+
+def _watch(graph: nnx.GraphDef, params: Params, x: Array, pool: Array, layout: Layout, context: Any) -> Any:
+    layer = nnx.merge(graph, params)
+    x, pool = layer.attend(x, pool, layout, context)
+    routing = layer.mlp.router(layer.mlp_norm(x)) if isinstance(layer.mlp, Moe) else None
+    return layer.feed_forward(x, layout.live), pool, routing
 
 
 def _gather(tree: Any) -> Any:

@@ -3,10 +3,16 @@
 On a CPU, bfloat16 weights are held as their bits, in uint16: XLA would widen a whole bfloat16 array before slicing it.
 """
 
+from dataclasses import replace
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxinfer_convert.quantized.packed import Packed
 from jaxtyping import Array, Float, Int
+
+from jaxinfer.kernels.unpacking import decode, inputs_by_plane, line_up
 
 CPU_COMPILER_OPTIONS = {
     # Both defaults cut a sum off from what feeds it. Without them, slicing a weight, widening it, multiplying and
@@ -17,15 +23,25 @@ CPU_COMPILER_OPTIONS = {
 CPU_BLOCK = 2 << 20  # weights widened at a time, few enough to stay in the last-level cache
 
 
-def widen(stored: Array) -> Array:
+class Unpacked(NamedTuple):
+    """A widened `Packed`. Its planes stay apart, since a loop that interleaves them does not vectorise."""
+
+    planes: list[Float[Array, "out bytes"]]
+    packed: Packed
+
+
+def widen(stored: Array | Packed) -> Any:
     """The float32 values of an array as it is stored."""
+    if isinstance(stored, Packed):
+        return _unpack(stored)
     if stored.dtype == jnp.uint16:
         return lax.bitcast_convert_type(stored.astype(jnp.uint32) << 16, jnp.float32)
     return stored.astype(jnp.float32)
 
 
 def rows(table: Float[Array, "vocab hidden"], ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
-    return widen(table.at[ids].get(mode="clip"))
+    found = widen(jax.tree.map(lambda part: part.at[ids].get(mode="clip"), table))
+    return found.planes[0] if isinstance(found, Unpacked) else found
 
 
 def matmul(x: Float[Array, "tokens in"], weight: Array, platform: str) -> Float[Array, "tokens out"]:
@@ -37,13 +53,30 @@ def matmul(x: Float[Array, "tokens in"], weight: Array, platform: str) -> Float[
 
 def times_columns(weight: Float[Array, "out in"], columns: Float[Array, "in tokens"]) -> Float[Array, "out tokens"]:
     """`weight @ columns`. This way round, the CPU's matmul repacks the activations and reads the weight in place."""
+    if isinstance(weight, Unpacked):
+        pairs = list(zip(weight.planes, inputs_by_plane(columns.T, weight.packed), strict=True))
+        if columns.shape[1] == 1:  # one pass over the bytes serves both planes
+            return lax.optimization_barrier(sum(w * lax.optimization_barrier(x) for w, x in pairs).sum(axis=-1))[:, None]
+        return sum(times_columns(w, x.T) for w, x in pairs)
     if columns.shape[1] == 1:
         return lax.optimization_barrier((weight * columns[:, 0]).sum(axis=-1))[:, None]
     # The barriers keep XLA from folding the callers' transposes into the product.
     return lax.optimization_barrier(jnp.dot(weight, lax.optimization_barrier(columns), precision="highest"))
 
 
-def _cpu_matmul(x: Float[Array, "tokens in"], weight: Array) -> Float[Array, "tokens out"]:
+def _unpack(packed: Packed) -> Unpacked:
+    def spread(part: Array) -> Array:
+        return jnp.repeat(widen(part), packed.run // packed.planes, axis=-1) if packed.run else widen(part)
+
+    planes = decode(packed.codes, packed.kind)
+    if packed.zeros is not None:
+        planes = [plane - spread(packed.zeros) for plane in planes]
+    return Unpacked([plane * spread(packed.scales) for plane in planes], packed)
+
+
+def _cpu_matmul(x: Float[Array, "tokens in"], weight: Array | Packed) -> Float[Array, "tokens out"]:
+    if isinstance(weight, Packed):  # an order is the one part that has no rows to slice
+        x, weight = line_up(x, weight.order, weight.shape[1]), replace(weight, order=None)
     out_size, in_size = weight.shape
     blocks = -(-out_size * in_size // CPU_BLOCK)
     columns = x.T

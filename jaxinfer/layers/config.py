@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jaxinfer.layers.activation import Gate
+from jaxinfer.layers.quantizer import Quantizer
 from jaxinfer.layers.rope import Rope
 
 
@@ -105,6 +106,7 @@ class ModelConfig:
     logit_cap: float | None = None
 
     vision: VisionConfig | None = None
+    quantizer: Quantizer | None = None  # rounds float weights as they are read
 
     @property
     def num_experts(self) -> int:

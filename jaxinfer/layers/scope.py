@@ -3,14 +3,19 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import jax
 import numpy as np
 from flax import nnx
 from jax.sharding import PartitionSpec
+from jaxinfer_convert.quantized.lazy import as_quantized
+from jaxinfer_convert.quantized.packed import Packed, pack, turn
 from jaxinfer_convert.rules import Weights
 from jaxinfer_convert.tensor import Tensor
 
 from jaxinfer.kernels import Kernels
+from jaxinfer.layers.quantizer import Quantizer
 from jaxinfer.layers.sharding import Shards
+from jaxinfer.parallel.mesh import EXPERT, MODEL, TENSOR
 
 Role = Literal["matrix", "experts", "table", "other"]
 """A matrix is [out, in], experts are [experts, out, in] and a table is [vocab, hidden]. A back end may lay these
@@ -52,17 +57,34 @@ class Scope:
     shards: Shards
     kernels: Kernels
     prefix: str = ""
+    quantizer: Quantizer | None = None
 
     def __truediv__(self, name: str | int) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def take(self, name: str, *shape: int) -> Tensor:
-        return self.weights.take(self.prefix + name, shape)
+        tensor = self.weights.take(self.prefix + name, shape)
+        return self.quantizer(self.prefix + name, tensor) if self.quantizer else tensor
 
     def param(self, tensor: Tensor, role: Role, spec: PartitionSpec = REPLICATED) -> nnx.Param:
-        """A large weight, held in the engine's type."""
+        """A large weight, held in the engine's type or, if it is quantised, as a `Packed` of lazy parts."""
+        if role != "other" and (packed := self._packed(tensor, role, spec)):
+            return nnx.Param(packed)
         return nnx.Param(Lazy(tensor, np.dtype(self.kernels.dtype), spec, role))
 
     def float32(self, tensor: Tensor, spec: PartitionSpec = REPLICATED) -> nnx.Param:
         """A small weight whose precision matters: a norm, a bias or a router."""
         return nnx.Param(Lazy(tensor, np.dtype(np.float32), spec, "other"))
+
+    def _packed(self, tensor: Tensor, role: Role, spec: PartitionSpec) -> Packed | None:
+        if (quantized := as_quantized(tensor)) is None:
+            return None
+        *stacks, rows, columns = spec
+        cuts = {None: 1, EXPERT: self.shards.ep, TENSOR: self.shards.tp, MODEL: self.shards.count}
+        packed = pack(quantized, cuts[columns])
+        if packed.run and role == "table":  # a look-up needs rows that lie whole and in order
+            return None
+        if packed.run and self.kernels.device is not None and self.kernels.platform == "tpu":
+            packed, spec = turn(packed, cuts[rows], cuts[columns]), PartitionSpec(*stacks, columns, rows)
+        order = packed.order and Lazy(packed.order, packed.order.dtype, PartitionSpec(*stacks, columns), role)
+        return replace(jax.tree.map(lambda part: Lazy(part, part.dtype, spec, role), packed), order=order)

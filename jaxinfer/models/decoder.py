@@ -32,7 +32,7 @@ class Decoder(nnx.Module):
     """Building one checks every tensor's name and shape, and reads none: each parameter's value is a `Lazy`."""
 
     def __init__(self, config: ModelConfig, weights: Weights, mesh: Mesh | AbstractMesh, kernels: Kernels) -> None:
-        scope = Scope(weights, Shards(mesh.shape[EXPERT], mesh.shape[TENSOR]), kernels)
+        scope = Scope(weights, Shards(mesh.shape[EXPERT], mesh.shape[TENSOR]), kernels, quantizer=config.quantizer)
         self.embed = Embedding(scope / "embed", config)
         self.layers = nnx.List([Layer(scope / "layers" / index, config, index) for index in range(config.layers)])
         self.head = Head(scope / "head", config)

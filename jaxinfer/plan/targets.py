@@ -110,7 +110,7 @@ def _describe(gpu: Gpu) -> str:
         "shared_memory_per_block_optin": gpu.shared_memory,
         "shared_memory_per_core": gpu.shared_memory + 1024,
         "memory_bandwidth": int(gpu.bandwidth),
-        "device_memory_size": gpu.memory,
+        "device_memory_size": gpu.memory * 5 // 4,  # XLA budgets for 80% of this, and an engine fills the card
         "shared_memory_per_block": 48 * 1024,
         "l2_cache_size": 40 * 2**20,
         "clock_rate_ghz": 1.8,

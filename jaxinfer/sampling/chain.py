@@ -22,10 +22,12 @@ Active = Bool[Array, " rows"]
 
 
 def first_steps(rows: Rows, mask: Mask, wanted: Active) -> Int[Array, " rows"]:
-    """Where each row enters its program: at the head, after it if it would change nothing, or past the end."""
-    early = rows.length - rows.prompt_length < rows.integers.min_tokens
-    needs_head = (rows.integers.biased > 0) | early | (stages.count(mask != -1) > 0)
-    return jnp.where(wanted, jnp.where(needs_head, 0, 1), rows.program.shape[-1]).astype(jnp.int32)
+    """Where each row enters its program: past the masks while they would change nothing, or past the end."""
+    minimum = rows.integers.min_tokens
+    needs_head = (rows.integers.biased > 0) | (stages.count(mask != -1) > 0)
+    long_enough = (minimum > 0) & (rows.length - rows.prompt_length >= minimum)
+    first = jnp.where(needs_head, 0, jnp.where(long_enough, 2, 1))
+    return jnp.where(wanted, first, rows.program.shape[-1]).astype(jnp.int32)
 
 
 def upcoming(rows: Rows, step: Int[Array, " rows"]) -> Int[Array, " rows"]:
@@ -45,10 +47,9 @@ def run(state: State, rows: Rows, first: Array, logits: Logits, mask: Mask, coin
         return lambda logits, op, active: jnp.where(active[:, None], step(logits, active), logits)
 
     def run_cut(logits: Logits, op: Array, active: Active) -> Logits:
-        branches = [lambda logits, make=make: make(logits).for_rows(active.shape) for make in cuts.values()]
+        branches = [lambda logits, make=make: make(logits).packed(active.shape) for make in cuts.values()]
         cut = lax.switch(number_in(cuts, op), branches, logits)
-        keep_all = Cut(floor=-jnp.inf)
-        return Cut(*(jnp.where(active, own, other) for own, other in zip(cut, keep_all, strict=True))).apply(logits)
+        return Cut(*jnp.where(active, cut, Cut(floor=-jnp.inf).packed((1,)))).apply(logits)
 
     def turn(carry: tuple[Logits, Array, Array]) -> tuple[Logits, Array, Array]:
         logits, step, op = carry
@@ -65,7 +66,9 @@ def _direct_steps(state: State, rows: Rows, mask: Mask, coin: Array) -> dict[Op,
 
     def head(logits: Logits, _: Active) -> Logits:
         allowed = ((mask[..., None] >> jnp.arange(32)) & 1).reshape(len(mask), -1)[:, : logits.shape[-1]] > 0
-        logits = stages.keep(stages.logit_bias(logits, take(state.settings.bias, slots)), allowed)
+        return stages.keep(stages.logit_bias(logits, take(state.settings.bias, slots)), allowed)
+
+    def min_tokens(logits: Logits, _: Active) -> Logits:
         stop_set = take(state.settings.stop_set, slots)
         return stages.min_tokens(logits, stop_set, rows.length - rows.prompt_length, integers.min_tokens)
 
@@ -85,6 +88,7 @@ def _direct_steps(state: State, rows: Rows, mask: Mask, coin: Array) -> dict[Op,
 
     return {
         Op.HEAD: head,
+        Op.MIN_TOKENS: min_tokens,
         Op.PENALTIES: penalties,
         Op.DRY: dry,
         Op.TEMPERATURE: lambda logits, _: stages.divided(logits, reals.temperature),
@@ -98,9 +102,10 @@ def _direct_steps(state: State, rows: Rows, mask: Mask, coin: Array) -> dict[Op,
 
 
 def _cuts(rows: Rows, vocab_size: int) -> dict[Op, Callable[[Logits], Cut]]:
-    reals, min_keep = rows.reals, rows.integers.min_keep
+    reals, top_k, min_keep = rows.reals, rows.integers.top_k, rows.integers.min_keep
     return {
-        Op.TOP_K: lambda logits: truncation.top_k_cut(rows.integers.top_k),
+        Op.TOP_K: lambda logits: truncation.top_k_cut(top_k),
+        Op.TOP_K_THEN_TOP_P: lambda logits: truncation.top_k_then_top_p_cut(logits, top_k, reals.top_p, min_keep),
         Op.TYPICAL: lambda logits: truncation.typical_cut(logits, reals.typical_p, min_keep),
         Op.TOP_P: lambda logits: truncation.top_p_cut(logits, reals.top_p, min_keep),
         Op.MIN_P_WITH_MIN_KEEP: lambda logits: Cut(min_keep, floor=truncation.min_p_floor(logits, reals.min_p)),

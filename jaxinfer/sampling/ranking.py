@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxinfer.sampling.settings import SHORTLIST
+
 BLOCK = 32  # tokens that one maximum stands for
-SHORTLIST = 128  # ranks that are looked up directly; a deeper one is searched for
 SEARCH_ROUNDS = 8  # a round of the search takes this fraction of the rows, so that rows with no need of it cost little
 
 
@@ -29,18 +30,24 @@ def pick_blocks(blocks: Float[Array, "... blocks size"], index: Int[Array, "... 
     return jnp.take_along_axis(blocks, index[..., None], -2, mode="promise_in_bounds")
 
 
-def best(scores: Float[Array, "... vocab"]) -> Int[Array, "..."]:
-    """`argmax`, found through block maxima: XLA vectorises a maximum, but not its index."""
+def best(scores: Float[Array, "... vocab"], last: bool = False) -> Int[Array, "..."]:
+    """The first, or last, id with the top score. Block maxima come first, as XLA vectorises `max` but not `argmax`."""
+
+    def argmax(values: Array) -> Array:
+        return values.shape[-1] - 1 - values[..., ::-1].argmax(-1) if last else values.argmax(-1)
+
     blocks = in_blocks(scores, 128)
-    block = blocks.max(-1).argmax(-1)
-    return block * 128 + pick_blocks(blocks, block[..., None])[..., 0, :].argmax(-1)
+    block = argmax(blocks.max(-1))
+    return block * 128 + argmax(pick_blocks(blocks, block[..., None])[..., 0, :])
 
 
 def shortlist(scores: Float[Array, "... vocab"], k: int) -> tuple[Float[Array, "... k"], Int[Array, "... k"]]:
     """The first `k` scores in rank order, and their ids. They lie in the `k` blocks whose maxima rank first."""
 
     def top_k(values: Array) -> tuple[Array, Array]:
-        return lax.top_k(jnp.where(values == 0, 0, values), min(k, values.shape[-1]))  # it puts -0.0 after 0.0
+        values = jnp.where(values == 0, 0, values)  # or -0.0 would rank after 0.0
+        # Without the barrier XLA merges a later slice into this, no longer sees a top-k, and sorts.
+        return lax.optimization_barrier(tuple(lax.top_k(values, min(k, values.shape[-1]))))
 
     blocks = in_blocks(scores, BLOCK)
     chosen = jnp.sort(top_k(blocks.max(-1))[1])  # back in order of id, which decides ties
@@ -67,10 +74,12 @@ def prefix_end(
     top: Float[Array, " rows"],
     count: Float[Array, " rows"],
     mass: Float[Array, " rows"],
+    among: Float[Array, " rows"],
 ) -> Place:
     """Where the shortest prefix in order of `scores` ends that has `count` tokens and `mass`, and is not empty.
 
-    A token weighs exp(logit - top). Whether the shortlist or the search answers for a row depends on that row alone.
+    A token weighs exp(logit - top). If `among` is not 0, `mass` is a fraction of what that many of the shortlist weigh.
+    Whether the shortlist or the search answers for a row depends on that row alone.
     """
     rows = len(scores)
     values, ids = shortlist(scores, SHORTLIST)
@@ -78,8 +87,9 @@ def prefix_end(
     ranks = jnp.arange(ids.shape[-1])
 
     # Each row asks two questions, of count and of mass. From here on they lie along one axis, the counts first.
-    goals = jnp.concatenate([count, mass])
     running = jnp.matmul(weights, ranks[:, None] <= ranks, precision="highest")  # compiles faster than cumsum
+    whole = jnp.where(among > 0, pick(running, jnp.maximum(among.astype(jnp.int32) - 1, 0)), 1)
+    goals = jnp.concatenate([count, mass * whole])
     rank = (jnp.concatenate([jnp.broadcast_to(ranks + 1.0, ids.shape), running]) < goals[:, None]).sum(-1)
     values, ids = jnp.tile(values, (2, 1)), jnp.tile(ids, (2, 1))
     unanswered = (rank > ranks[-1]) & (values[:, -1] > -jnp.inf)

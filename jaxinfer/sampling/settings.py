@@ -18,19 +18,22 @@ from jaxinfer.sampling.vocabulary import Vocabulary
 
 GREEDY_BELOW = 1e-5
 LOGIT_LIMIT = 1e30
+SHORTLIST = 128  # ranks that the device looks up directly; a deeper one it has to search for
 UNBOUNDED = 2**30  # more tokens than any history, and still safe to add to in int32
 
 
 class Op(IntEnum):
     """A step of a row's program. Rows wait for the lowest number, so in the default order they share every step."""
 
-    HEAD = 0  # bias and masks; starts every program, but is skipped while it would change nothing
+    HEAD = 0  # bias and constraint; starts every program
+    MIN_TOKENS = auto()  # comes next, if at all
     PENALTIES = auto()
     DRY = auto()
     TEMPERATURE = auto()
     DYNAMIC_TEMPERATURE = auto()
     TOP_N_SIGMA = auto()
     TOP_K = auto()
+    TOP_K_THEN_TOP_P = auto()
     TYPICAL = auto()
     TOP_P = auto()
     MIN_P = auto()
@@ -88,7 +91,7 @@ class Settings(NamedTuple):
 
     reals: Any  # float32; see Reals
     integers: Any  # int32; see Integers
-    program: Any  # int32 [1 + MAX_STAGES]: Ops, padded with END
+    program: Any  # int32 [2 + MAX_STAGES]: Ops, padded with END
     bias: Any  # float32 [vocab]
     stop_set: Any  # bool [vocab]
     breakers: Breakers
@@ -98,7 +101,8 @@ def prepare(
     params: SamplingParams, choice: int, vocab_size: int, end_ids: Iterable[int], vocabulary: Vocabulary | None
 ) -> Settings:
     """The settings of one choice of a request. Raises `InvalidRequest` for what does not fit this model."""
-    program, greedy = _program(params, vocab_size)
+    steps, greedy = _steps(params, vocab_size)
+    program = [Op.HEAD] + [Op.MIN_TOKENS] * (params.min_tokens > 0) + steps
     named = Reals(*(getattr(params, name) for name in Reals._fields))
     reals = named._replace(repeat_penalty=params.repeat_penalty * params.repetition_penalty)  # one of them is 1
     own_window = "repeat_last_n" in params.given
@@ -123,7 +127,7 @@ def prepare(
     return Settings(
         np.array(reals, np.float32),
         np.array(integers, np.int32),
-        np.array([Op.HEAD, *program] + [Op.END] * (MAX_STAGES - len(program)), np.int32),
+        np.array(program + [Op.END] * (2 + MAX_STAGES - len(program)), np.int32),
         _bias(tuple((name, -np.inf if x is False else x) for name, x in params.logit_bias), vocab_size, vocabulary),
         _stop_set(tuple(end_ids), params.stop_token_ids, vocab_size),
         _breakers(params.dry_sequence_breakers if Op.DRY in program else (), vocab_size, vocabulary),
@@ -135,7 +139,7 @@ def blank(vocab_size: int) -> Settings:
     return prepare(SamplingParams(seed=0), 0, vocab_size, (), None)
 
 
-def _program(params: SamplingParams, vocab_size: int) -> tuple[list[Op], bool]:
+def _steps(params: SamplingParams, vocab_size: int) -> tuple[list[Op], bool]:
     """The steps that can change this request's token, and whether the best token is then taken in place of a draw."""
     p = params
     greedy = p.temperature < GREEDY_BELOW
@@ -160,7 +164,13 @@ def _program(params: SamplingParams, vocab_size: int) -> tuple[list[Op], bool]:
     order = list(STAGES if p.samplers is None else p.samplers)
     if greedy := greedy and "temperature" in order:
         order = order[: order.index("temperature")]  # one token is left there, and no stage removes the last
-    return [op for op, on in map(steps.__getitem__, order) if on], greedy
+    ops: list[Op] = []
+    for op, on in map(steps.__getitem__, order):
+        if on and op == Op.TOP_P and ops[-1:] == [Op.TOP_K] and p.top_k <= SHORTLIST:
+            ops[-1] = Op.TOP_K_THEN_TOP_P
+        elif on:
+            ops.append(op)
+    return ops, greedy
 
 
 def _key(seed: int | None, choice: int) -> list[int]:

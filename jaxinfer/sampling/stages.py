@@ -52,8 +52,8 @@ def logit_bias(logits: Logits, bias: Float[Array, "... vocab"]) -> Logits:
 
 def min_tokens(logits: Logits, stop_set: Bool[Array, "... vocab"], generated: ArrayLike, minimum: ArrayLike) -> Logits:
     """Remove the stop tokens until `minimum` tokens have been generated, unless nothing else is left."""
-    others = keep(logits, ~stop_set)
-    return jnp.where((column(generated) < column(minimum)) & (others.max(-1, keepdims=True) > -jnp.inf), others, logits)
+    early, others = column(generated) < column(minimum), count(~stop_set & (logits > -jnp.inf))[..., None] > 0
+    return keep(logits, ~(stop_set & early & others))
 
 
 def penalties(

@@ -23,17 +23,18 @@ class Cut(NamedTuple):
     count: ArrayLike = 1.0  # type: ignore[assignment]
     mass: ArrayLike = 0.0  # in units in which a token weighs exp(logit - top)
     top: ArrayLike = 0.0
+    among: ArrayLike = 0.0  # if not 0, `mass` is instead a fraction of the mass of this many tokens
     floor: ArrayLike = jnp.inf
     centre: ArrayLike = jnp.inf  # if finite, the order is by distance from this logit; if not, it is rank order
 
-    def for_rows(self, shape: tuple[int, ...]) -> "Cut":
-        return Cut(*(jnp.broadcast_to(jnp.asarray(value, jnp.float32), shape) for value in self))
+    def packed(self, shape: tuple[int, ...]) -> Float[Array, "fields ..."]:
+        return jnp.stack([jnp.broadcast_to(jnp.asarray(value, jnp.float32), shape) for value in self])
 
     def apply(self, logits: Logits) -> Logits:
         rows = logits.reshape(-1, logits.shape[-1])
-        count, mass, top, floor, centre = (jnp.ravel(value) for value in self.for_rows(logits.shape[:-1]))
+        count, mass, top, among, floor, centre = self.packed(logits.shape[:-1]).reshape(len(self), -1)
         scores = jnp.where(jnp.isfinite(centre)[:, None], -jnp.abs(rows - centre[:, None]), rows)
-        kept = prefix_end(scores, rows, top, count, mass).covers(scores) | (rows >= floor[:, None])
+        kept = prefix_end(scores, rows, top, count, mass, among).covers(scores) | (rows >= floor[:, None])
         return keep(rows, kept).reshape(logits.shape)
 
 
@@ -47,12 +48,18 @@ def top_p_cut(logits: Logits, p: ArrayLike, min_keep: ArrayLike) -> Cut:
     return Cut(min_keep, jnp.where(p < 1, p - TOP_P_SLACK, 0) * total, top, floor=jnp.where(p < 1, jnp.inf, -jnp.inf))
 
 
+def top_k_then_top_p_cut(logits: Logits, k: ArrayLike, p: ArrayLike, min_keep: ArrayLike) -> Cut:
+    """Both in one pass, for a `k` within the shortlist and a `p` below 1."""
+    return Cut(jnp.minimum(min_keep, k), jnp.asarray(p) - TOP_P_SLACK, logits.max(-1), among=k)
+
+
 def typical_cut(logits: Logits, p: ArrayLike, min_keep: ArrayLike) -> Cut:
     # A token's surprise minus the entropy is the expected logit minus its own.
     p = jnp.asarray(p)
     top, total = normaliser(logits)
     exceeded = jnp.nextafter(jnp.where(p < 1, p, 0) * total, jnp.inf)
-    return Cut(min_keep, exceeded, top, jnp.where(p < 1, jnp.inf, -jnp.inf), top - expected_gap(logits, top, total))
+    floor, centre = jnp.where(p < 1, jnp.inf, -jnp.inf), top - expected_gap(logits, top, total)
+    return Cut(min_keep, exceeded, top, floor=floor, centre=centre)
 
 
 def min_p_floor(logits: Logits, ratio: ArrayLike) -> Float[Array, "..."]:
@@ -126,6 +133,6 @@ def xtc(logits: Logits, threshold: ArrayLike, min_keep: ArrayLike = 1) -> Logits
     top, total = normaliser(logits)
     live = logits > -jnp.inf
     likely = live & (logits >= (top + jnp.log(threshold * total))[..., None])
-    last = logits.shape[-1] - 1 - best(keep(-logits, likely)[..., ::-1])
+    last = best(jnp.where(likely, -logits, jnp.finfo(jnp.float32).min), last=True)  # -inf would not vectorise
     spared = (count(live & ~likely) + 1 < min_keep) | (jnp.asarray(threshold) > 0.5)
     return keep(logits, ~likely | (jnp.arange(logits.shape[-1]) == last[..., None]) | spared[..., None])

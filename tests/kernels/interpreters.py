@@ -6,7 +6,6 @@ import types
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel as ragged
 
 from jaxinfer.kernels import triton

@@ -12,12 +12,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxinfer.kernels import Kernels, triton
 from jaxinfer.kernels.attention.layout import AttentionSpec, Layout
 from jaxinfer.kernels.experts.weights import ExpertWeights
+from jaxinfer.layers.activation import ACTIVATIONS, ClampedGlu, Glu
 from jaxinfer.parallel.mesh import make_mesh
 from jaxinfer.plan import targets
 from jaxinfer.plan.executable import Executable
 
 pytestmark = pytest.mark.compile
-CACHE_TOKENS = 2**18
+CACHE_TOKENS, SWIGLU = 2**18, Glu("silu")
 
 
 def lower(target, program):
@@ -47,12 +48,12 @@ def attention(tokens, heads, kv_heads, size, dtype="bfloat16", cache=CACHE_TOKEN
     return program
 
 
-def experts(tokens, count, hidden, width, dtype="bfloat16", bias=False):
+def experts(tokens, count, hidden, width, dtype="bfloat16", bias=False, activation=SWIGLU):
     def program(device, array):
         matrices = (count, 2 * width, hidden), (count, hidden, width)
         biases = [array(shape[:2], dtype) if bias else None for shape in matrices]
         weights = ExpertWeights(*(array(shape, dtype) for shape in matrices), *biases)
-        function = partial(Kernels(device, jnp.dtype(dtype)).experts, activation=lambda g, u: jax.nn.silu(g) * u)
+        function = partial(Kernels(device, jnp.dtype(dtype)).experts, activation=activation)
         routing = array((tokens, 6), jnp.int32), array((tokens, 6), jnp.float32)
         return function, (array((tokens, hidden), dtype), *routing, weights)
 
@@ -84,10 +85,27 @@ def test_compiles_without_copying_the_pool_or_the_experts(target, name):
     assert not executable.copies_of("weights")
 
 
+@pytest.mark.parametrize("activation", [*map(Glu, ACTIVATIONS), ClampedGlu(7.0, 1.702)], ids=str)
+def test_every_activation_can_be_lowered_for_a_gpu(activation):
+    assert lower("h100", experts(1, 8, 64, 64, activation=activation)).as_text().count("__gpu$xla.gpu.triton") == 2
+
+
 def test_the_compiler_would_refuse_a_kernel_too_large_for_shared_memory(monkeypatch):
     monkeypatch.setattr(triton, "TILE_BYTES", 4 * triton.TILE_BYTES)
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"[Ss]hared memory"):
         lower("rtx4090", experts(1024, 8, 2560, 1728)).compile()
+
+
+@pytest.mark.parametrize("target", ["v6e-1", "h100"])
+def test_a_transposed_weight_would_be_noticed(target):
+    def program(device, array):
+        function, args = experts(1, 8, 1024, 1024)(device, array)
+        return lambda x, chosen, gates, weights: function(
+            x, chosen, gates, weights._replace(down=weights.down.mT)
+        ), args
+
+    [copy] = Executable.of(lower(target, program).compile()).copies_of("weights")
+    assert copy.startswith("weights.down")
 
 
 def triton_code(program, monkeypatch, capsys):

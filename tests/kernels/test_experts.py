@@ -8,13 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.special import expit, ndtr
 
 from jaxinfer.kernels.experts import gpu, tpu, xla
 from jaxinfer.kernels.experts.weights import ExpertWeights
+from jaxinfer.layers.activation import Glu
 from tests.kernels.interpreters import jit
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 BACKENDS = {"xla": xla, "gpu": gpu, "tpu": tpu}
+ACTIVATIONS = {"silu": lambda x: x * expit(x), "gelu": lambda x: x * ndtr(x)}
 TOLERANCE = {"float32": 2e-5, "bfloat16": 3e-2}
 
 
@@ -27,6 +30,7 @@ class Case:
     width: int
     dtype: str = "float32"
     bias: bool = False
+    activation: str = "silu"
 
 
 CASES = {
@@ -34,21 +38,21 @@ CASES = {
     "width_96_with_bias": Case(37, 3, 6, 128, 96, bias=True),
     "many_tiles_an_expert": Case(300, 2, 4, 40, 24, "bfloat16"),
 }
-SLOW_CASES = {"width_1728": Case(5, 2, 3, 2100, 1728), "width_1728_bfloat16": Case(70, 6, 8, 256, 1728, "bfloat16")}
+SLOW_CASES = {
+    "exact_gelu": Case(9, 2, 4, 32, 48, bias=True, activation="gelu"),
+    "width_1728": Case(5, 2, 3, 2100, 1728),
+    "width_1728_bfloat16": Case(70, 6, 8, 256, 1728, "bfloat16"),
+}
 
 
-def swiglu(gate, up):
-    return jax.nn.silu(gate) * up
-
-
-def naive(x, chosen, gates, weights):
+def naive(x, chosen, gates, weights, activation):
     gate_up, down, gate_up_bias, down_bias = weights
     out = np.zeros(x.shape)
     for (token, choice), expert in np.ndenumerate(chosen):
         if 0 <= expert < len(down):
             both = gate_up[expert] @ x[token] + (0 if gate_up_bias is None else gate_up_bias[expert])
             gate, up = np.split(both, 2)
-            y = down[expert] @ (gate / (1 + np.exp(-gate)) * up) + (0 if down_bias is None else down_bias[expert])
+            y = down[expert] @ (ACTIVATIONS[activation](gate) * up) + (0 if down_bias is None else down_bias[expert])
             out[token] += gates[token, choice] * y
     return out
 
@@ -83,7 +87,9 @@ def test_equals_a_naive_loop_and_ignores_unchosen_experts_and_padding(backend, c
         *(random(*shape[:2]) if case.bias else None for shape in matrices),
     )
     assert backend.unsupported(weights) is None
-    run = jit(partial(backend.experts, activation=swiglu, device=SimpleNamespace(platform="cpu", core_count=4)))
+    run = jit(
+        partial(backend.experts, activation=Glu(case.activation), device=SimpleNamespace(platform="cpu", core_count=4))
+    )
 
     for name, chosen in routings(case, rng):
         x, gates = random(case.tokens, case.hidden), rng.dirichlet(np.ones(case.k), case.tokens).astype(np.float32)
@@ -94,6 +100,6 @@ def test_equals_a_naive_loop_and_ignores_unchosen_experts_and_padding(backend, c
             stack[~np.isin(np.arange(case.experts), chosen)] = np.nan
         out = run(x.astype(dtype), chosen, gates, poisoned)
         assert out.dtype == dtype
-        expected = naive(x, chosen, gates, weights)
+        expected = naive(x, chosen, gates, weights, case.activation)
         assert np.isfinite(expected).all()
         np.testing.assert_allclose(out.astype(np.float32), expected, atol=TOLERANCE[case.dtype], rtol=0, err_msg=name)

@@ -6,10 +6,11 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
-from jaxinfer_convert import CheckpointError, resolve
+from jaxinfer_convert import CheckpointError, read_json, resolve
 
 from jaxinfer.models import read_config
 from jaxinfer.models.convert import convert
@@ -137,6 +138,19 @@ def test_killed_conversion_leaves_no_checkpoint_and_can_be_run_again(tmp_path):
     convert(tiny.checkpoint("llama"), tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
     assert_same_params(tmp_path / "out", tiny.checkpoint("llama"))
+
+
+def test_folder_in_format_version_1_still_loads(tmp_path):
+    """The fixture was converted once from the checkpoint that this test rebuilds. Never regenerate it."""
+    fixture = Path(__file__).parent / "format_1"
+    assert_same_params(fixture, smallest_mixtral(tmp_path, read_json(fixture / "config.json")), ep=2, tp=2)
+
+
+def smallest_mixtral(folder, config):
+    sizes = {64: 8, 32: 4, 50: 6, 301: 11, 4: 4}
+    shapes = tiny.manifest("mixtral")["shapes"]
+    shapes = {name: [sizes[n] for n in shape] for name, shape in shapes.items() if ".layers.1." not in name}
+    return tiny.write_folder(folder, config, tiny.draw(config, shapes, seed=0))
 
 
 def test_later_format_version_is_refused(copy):

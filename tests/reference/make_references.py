@@ -124,6 +124,22 @@ def run_tiny(model, prompt, image=None):
     return {"prompt": prompt, "logits": rounded.astype(np.float32), "continuation": ids[len(prompt) :]}
 
 
+def every_parameter_matters(model, prompt):
+    """Whether halving any one tensor, or any one expert's, moves a logit by well over the tests' tolerance."""
+    ids = torch.tensor(prompt)[None]
+    logits = model(ids).logits
+    for name, tensor in model.state_dict().items():
+        if "shared_expert_gate" in name and not tensor.any():  # the stand-in's, not XVERSE's
+            continue
+        for part in tensor if ".experts." in name else [tensor]:
+            part /= 2
+            moved = (model(ids).logits - logits).abs().max()
+            part *= 2
+            if moved < MARGIN:
+                return False
+    return True
+
+
 def make_tiny():
     tiny.DATA.mkdir(exist_ok=True)
     for name, config in CONFIGS.items():
@@ -140,10 +156,10 @@ def make_tiny():
                     image = image_embeddings(config, entry, weights)
                     run = run_tiny(model, prompt, image)
                     outputs[f"{name}_image"] = run and run | {"start": IMAGE_START, "embeddings": image.numpy()}
-                if all(outputs.values()):
+                if all(outputs.values()) and every_parameter_matters(model, prompt):
                     break
             else:
-                raise RuntimeError(f"no seed gives {name} a clear and varied continuation")
+                raise RuntimeError(f"no seed gives {name} a clear, varied continuation and a use for every weight")
         (tiny.DATA / f"{name}.json").write_text(json.dumps(entry, separators=(",", ":")) + "\n")
         for stem, arrays in outputs.items():
             np.savez_compressed(tiny.DATA / f"{stem}.npz", **arrays)

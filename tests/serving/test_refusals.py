@@ -1,11 +1,14 @@
 """A client's mistake gets a 4xx that names it, before any work reaches the engine."""
 
 import json
+import random
 import re
+from collections import Counter
 
 import pytest
 from jaxinfer_serving.http import storage
 
+from tests.serving.fuzz import requests_for
 from tests.serving.servers import CHAT, COMPLETIONS, HELLO
 
 
@@ -119,3 +122,12 @@ def test_our_own_bug_is_a_500_that_gives_nothing_away(client, monkeypatch, caplo
     assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
     assert "private detail" not in response.text and "private detail" in caplog.text
     assert client.http.get("/health").status_code == 200
+
+
+def test_fuzzed_requests_never_get_a_5xx(client):
+    statuses = Counter()
+    for method, path, body in requests_for(client.http.get("/openapi.json").json(), 1000, random.Random(1)):
+        response = client.http.request(method, path, content=body)
+        assert response.status_code < 500 and '"server_error"' not in response.text, (path, body)
+        statuses[response.status_code] += 1
+    assert min(statuses[200], statuses[400]) > 200

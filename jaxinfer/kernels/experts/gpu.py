@@ -45,7 +45,10 @@ def experts(
         order, starts = sort_by_expert(chosen, count)
         tiles = triton.cut_into_tiles(starts, rows, most=min(assignments, assignments // rows + count))
     matmul = partial(_grouped_matmul, order=order, tiles=tiles, rows=rows, device=device)
-    hidden = matmul(x, weights.gate_up, weights.gate_up_bias, activation)
+    if "erf" in str(jax.make_jaxpr(activation)(gates, gates)):  # the exact GELU, which Pallas-Triton cannot lower
+        hidden = activation(*jnp.split(matmul(x, weights.gate_up, weights.gate_up_bias, None), 2, axis=1))
+    else:
+        hidden = matmul(x, weights.gate_up, weights.gate_up_bias, activation)
     return combine(matmul(hidden, weights.down, weights.down_bias, None), chosen, gates, count).astype(x.dtype)
 
 

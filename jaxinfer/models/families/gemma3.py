@@ -36,6 +36,8 @@ def read(fields: Fields) -> ModelConfig:
     fields = (fields.section("text_config") if "text_config" in fields else fields).with_defaults(**_DEFAULTS)
     if fields.flag("use_bidirectional_attention"):
         raise fields.error("use_bidirectional_attention is true, so this is an encoder and cannot generate text")
+    if "attn_logit_softcapping" in fields:
+        raise fields.error("attn_logit_softcapping is set, which is not supported")
     ropes = fields.section("rope_parameters")
     config = llama.read(Fields({**fields.values, "rope_parameters": ropes.values.get("full_attention")}, fields.path))
     local = {"rope_theta": fields.number("rope_local_base_freq", 1e4), **ropes.section("sliding_attention").values}

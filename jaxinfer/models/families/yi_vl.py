@@ -36,6 +36,8 @@ def read(fields: Fields) -> ModelConfig:
     if fields.flag("mm_use_im_start_end"):
         raise fields.error("mm_use_im_start_end is true, which is not supported")
     name = inner_path(fields.values["mm_vision_tower"], fields.path)
+    if set(name) & set("{}[]*?"):  # it becomes part of the rules' patterns
+        raise fields.error(f"mm_vision_tower is {name!r}; give the folder a name without brackets or wildcards")
     folder = fields.path.parent / name
     tower = Fields.read(folder / "config.json")
     tower = tower.section("vision_config") if "vision_config" in tower else tower

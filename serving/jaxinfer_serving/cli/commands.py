@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.errors import EngineError
+from jaxinfer.parallel.options import ClusterOptions
 from jaxinfer.sampling import SamplingParams
 from jaxinfer.text.options import TextOptions
 from jaxinfer_serving import version
 from jaxinfer_serving.cli.flags import Parser, add_options, add_sampling, read_options, read_sampling
+from jaxinfer_serving.cli.hosts import on_hosts
 from jaxinfer_serving.http.options import ServerOptions
 from jaxinfer_serving.wire.errors import Unavailable
 
@@ -68,6 +72,7 @@ def build_parser() -> ArgumentParser:
     command = add(serve)
     add_names(command)
     add_options(command, "server", ServerOptions)
+    add_options(command, "many hosts", ClusterOptions)
     command.add_argument("--enable-cache-report", action="store_true", help="Always on; accepted for SGLang's users.")
 
     command = add(chat)
@@ -83,11 +88,17 @@ def build_parser() -> ArgumentParser:
     command.add_argument("-i", "--input", required=True, metavar="IN", help="JSONL requests: a path or a gs:// URL.")
     command.add_argument("-o", "--output", required=True, metavar="OUT", help="JSONL results; resumed if it exists.")
     add_limit(command, "Token limit of lines that set none. Default: 16 for a prompt, the context for messages.")
+    add_options(command, "many hosts", ClusterOptions)
     add_names(command)
 
     command = add(convert, "OUT", generates=False)
     command.add_argument("out", metavar="OUT", help="The folder to make, which MODEL may then name.")
     command.add_argument("--dry-run", action="store_true", help="Print the mapping of tensor names; write nothing.")
+
+    command = add(plan, "--target TARGET", generates=False)
+    command.add_argument("--target", required=True, help="Such as v6e-8, v5e-64, v5p-16, h100, h100x8, a100, rtx4090.")
+    command.add_argument("--json", action="store_true", help="Print the plan as one JSON object.")
+    add_options(command, "engine", EngineOptions)
     return parser
 
 
@@ -100,7 +111,7 @@ def serve(args: Namespace) -> None:
     from jaxinfer_serving.http import server
     from jaxinfer_serving.service import Service
 
-    server.serve(Service(args.model, args.served_model_name), options, load)
+    on_hosts(args, partial(server.serve, Service(args.model, args.served_model_name), options), load)
 
 
 def chat(args: Namespace) -> None:
@@ -131,7 +142,8 @@ def batch(args: Namespace) -> None:
     from jaxinfer_serving.batch.job import run_job
     from jaxinfer_serving.service import Service
 
-    run_job(Service(args.model, args.served_model_name), args.input, args.output, load, max_tokens)
+    service = Service(args.model, args.served_model_name)
+    on_hosts(args, partial(run_job, service, args.input, args.output, max_tokens=max_tokens), load)
 
 
 def convert(args: Namespace) -> None:
@@ -142,14 +154,26 @@ def convert(args: Namespace) -> None:
     print("\n".join(mapping) if args.dry_run else f"Wrote {args.out}")
 
 
-def _loader(args: Namespace, warm: bool = False) -> Callable[[], Pipeline]:
+def plan(args: Namespace) -> None:
+    """Compile for hardware that you do not have, and say whether the model fits."""
+    options = read_options(EngineOptions, args)
+    os.environ["JAX_PLATFORMS"] = "cpu"  # the target is only described; leave any real device to others
+
+    import jaxinfer.plan
+
+    logger.info("Planning %s for %s; compiling a large model takes minutes", args.model, args.target)
+    found = jaxinfer.plan.plan(args.model, args.target, options)
+    print(json.dumps(found.as_dict(), indent=2) if args.json else found)
+
+
+def _loader(args: Namespace, warm: bool = False) -> Callable[..., Pipeline]:
     """Check the flags now, and return the slow part. Without `warm`, each shape is compiled when first met."""
     settings = read_options(EngineOptions, args), read_options(TextOptions, args), read_sampling(args)
 
-    def load() -> Pipeline:
+    def load(**extras: Any) -> Pipeline:
         from jaxinfer.text.pipeline import Pipeline
 
-        pipeline = Pipeline.load(args.model, *settings, progress=True)
+        pipeline = Pipeline.load(args.model, *settings, progress=True, **extras)
         logger.info("%s", pipeline.engine.summary)
         if warm:
             pipeline.engine.warm_up(progress=True)

@@ -1,0 +1,51 @@
+"""Plans, against sizes worked out from the models' published shapes."""
+
+import json
+
+import pytest
+
+from benchmarks.shapes import write_config
+from jaxinfer.engine.options import EngineOptions
+from jaxinfer.plan import plan
+
+pytestmark = pytest.mark.compile
+
+
+def test_a_plan_adds_up_for_a_sharded_model(tmp_path):
+    options = EngineOptions(tp=4, dp=2, kv_cache_tokens=4096, max_model_len=2048, max_step_tokens=64)
+    result = plan(write_config(tmp_path, "llama-3.1-8b", num_hidden_layers=2), "h100x8", options)
+    layer, table = 4096 * (4096 + 2 * 1024 + 4096 + 3 * 14336), 128256 * 4096
+    fields = json.loads(json.dumps(result.as_dict()))
+    assert fields["fits"] and fields["mesh"] == {"data": 2, "expert": 1, "tensor": 4}
+    assert fields["weights_bytes_per_device"] == pytest.approx(2 * (2 * layer + 2 * table) / 4, rel=1e-3)
+    assert fields["decode_floor_ms"] == pytest.approx(2 * (2 * layer + table) / 4 / 3352e6, rel=1e-3)
+    assert fields["cache_bytes_per_device"] == pytest.approx(4096 * 2 * 2 * 1024 * 2 / 4, rel=1e-2)
+    assert fields["kv_cache_tokens"] == 4096 and 0 < fields["temp_bytes_per_device"] < 20e6
+    assert fields["kernels"] == {"attention": "gpu", "experts": "gpu"}
+    assert fields["collectives"] == {"all-reduce": 5, "all-gather": 1}
+    assert all(text in str(result) for text in ("Fits on h100x8", "dp=2 ep=1 tp=4", "a bound", "5 all-reduce"))
+
+
+def test_a_model_too_large_is_told_what_would_fit(tmp_path):
+    result = plan(write_config(tmp_path, "qwen3-30b-a3b"), "rtx4090")
+    assert not result.fits and result.kv_cache_tokens == 0
+    assert result.weights_bytes_per_device == pytest.approx(2 * 30.5e9, rel=0.01)
+    assert result.decode_floor_ms == pytest.approx(2 * (3.35e9 - 151936 * 2048) / 1008e6, rel=0.02)  # 3.35B active
+    assert {"--target rtx4090x4", "--target a100", "--target h100"} <= set(result.alternatives)
+    assert all(text in str(result) for text in ("Does not fit on rtx4090", "61.1 GB", "--target h100"))
+
+
+def test_options_that_overfill_the_card_are_named(tmp_path):
+    folder = write_config(tmp_path, "llama-3.1-8b")
+    assert "--dtype bfloat16" in plan(folder, "rtx4090", EngineOptions(dtype="float32")).alternatives
+    crowded = plan(folder, "rtx4090", EngineOptions(max_model_len=131072))
+    assert not crowded.fits and "the default --kv-cache-tokens and --max-model-len" in crowded.alternatives
+
+
+def test_a_layer_that_the_tuned_kernel_cannot_take_is_reported_as_xla(tmp_path):
+    sinks = {"model_type": "gpt_oss", "num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": 128}
+    folder = write_config(tmp_path, "llama-3.1-8b", num_hidden_layers=1, head_dim=64, intermediate_size=256, **sinks)
+    options = EngineOptions(kv_cache_tokens=2**18, max_step_tokens=8)
+    result = plan(folder, "v5p-8", options)
+    assert result.kernels == {"attention": "xla", "experts": "tpu"}
+    assert result.temp_bytes_per_device < result.cache_bytes_per_device / 4
