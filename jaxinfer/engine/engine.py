@@ -58,7 +58,8 @@ class Engine:
     ) -> None:
         self._runner, self._loop = runner, Loop(runner, prefix_cache)
         self._vocabulary, self._end_ids = vocabulary, frozenset(end_ids)
-        self.config, self.sizes = runner.step.blueprint.config, runner.step.sizes
+        self.blueprint = runner.step.blueprint
+        self.config, self.sizes = self.blueprint.config, self.blueprint.sizes
         self.vocab_size = self.config.vocab_size
         self.max_model_len = self.sizes.max_model_len
         self.max_num_seqs = self.sizes.max_num_seqs * len(self._loop.schedulers)
@@ -98,9 +99,8 @@ class Engine:
 
     @property
     def summary(self) -> str:
-        blueprint = self._runner.step.blueprint
         return (
-            f"{describe(blueprint.mesh)}, {np.dtype(blueprint.kernels.dtype)}, a cache of "
+            f"{describe(self.blueprint.mesh)}, {np.dtype(self.blueprint.kernels.dtype)}, a cache of "
             f"{self.sizes.kv_cache_tokens} tokens, a context of {self.max_model_len}"
         )
 
@@ -198,8 +198,10 @@ class Engine:
 
         def run() -> None:
             try:
-                while when_idle and self._loop.busy and not self.failure:
+                while when_idle and self._loop.busy and not self.failure and not future.cancelled():
                     self._step()
+                if not future.set_running_or_notify_cancel():
+                    return
                 if self._refusal:
                     raise EngineError(str(self._refusal))
                 future.set_result(function())
@@ -209,7 +211,10 @@ class Engine:
         with self._lock:
             self._check_room(0)
             self._inbox.put(run)
-        return future.result()
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after an interrupt, what has not begun must not happen later
 
     def _serve(self) -> None:
         while True:

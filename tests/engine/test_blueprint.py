@@ -1,9 +1,11 @@
 """What is settled before loading: the mesh, and the sizes."""
 
+from dataclasses import replace
+
 import jax
 import pytest
 
-from jaxinfer.engine.blueprint import Blueprint, DoesNotFit, weight_bytes
+from jaxinfer.engine.blueprint import Blueprint, DoesNotFit
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.errors import InvalidOption
 from jaxinfer.models import abstract_weights, read_config
@@ -30,9 +32,10 @@ def test_the_mesh_follows_the_options_and_otherwise_uses_every_device(name, opti
 
 
 def test_a_model_too_large_for_a_narrow_copy_gets_a_wider_one():
-    narrow = draw("llama", max_num_seqs=1, max_step_tokens=1)
-    memory = int(weight_bytes(narrow.model, narrow.mesh) / 0.76)
-    assert draw("llama", memory, max_num_seqs=1, max_step_tokens=1, max_model_len=16).mesh.devices.shape == (1, 1, 4)
+    config = replace(read_config(tiny.checkpoint("llama")), mlp_width=1_000_000)  # 768 MB
+    for memory, shape in ((600e6, (2, 1, 2)), (400e6, (1, 1, 4))):
+        blueprint = Blueprint.draw(config, abstract_weights(config), EngineOptions(), jax.devices(), int(memory))
+        assert blueprint.mesh.devices.shape == shape
 
 
 @pytest.mark.parametrize(

@@ -218,8 +218,8 @@ def test_bfloat16_stays_near_float32_and_new_params_need_no_compiling_and_no_sta
         doubled["head"]["weight"] = 2 * doubled["head"]["weight"]
         with compilations() as seen:
             engine.update_params(doubled)
-            np.testing.assert_array_equal(engine.logits(expected.prompt), 2 * logits)
             assert run(engine, greedy(expected.prompt))[0][0].cached_tokens == 0
+            np.testing.assert_array_equal(engine.logits(expected.prompt), 2 * logits)
         assert seen == []
 
         doubled["head"]["weight"] = doubled["head"]["weight"][1:]

@@ -18,6 +18,7 @@ from jaxinfer.parallel.options import ClusterOptions
 from jaxinfer.sampling import SamplingParams
 from jaxinfer.text.options import TextOptions
 from jaxinfer_serving import version
+from jaxinfer_serving.bench.workloads import WORKLOADS
 from jaxinfer_serving.cli.flags import Parser, add_options, add_sampling, read_options, read_sampling
 from jaxinfer_serving.cli.hosts import on_hosts
 from jaxinfer_serving.http.options import ServerOptions
@@ -99,6 +100,14 @@ def build_parser() -> ArgumentParser:
     command.add_argument("--target", required=True, help="Such as v6e-8, v5e-64, v5p-16, h100, h100x8, a100, rtx4090.")
     command.add_argument("--json", action="store_true", help="Print the plan as one JSON object.")
     add_options(command, "engine", EngineOptions)
+
+    command = add(bench, generates=False)
+    command.add_argument("--url", help="Time this OpenAI-compatible server instead; MODEL is the name that it serves.")
+    command.add_argument("--api-key", metavar="KEY", help="With --url: the server's key.")
+    command.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="Default: all.")
+    command.add_argument("--rounds", type=int, default=3, metavar="N", help="Figures are medians. Default: 3.")
+    command.add_argument("--json", action="store_true", help="Print the figures as one JSON object.")
+    add_options(command, "engine", EngineOptions)
     return parser
 
 
@@ -166,17 +175,38 @@ def plan(args: Namespace) -> None:
     print(json.dumps(found.as_dict(), indent=2) if args.json else found)
 
 
+def bench(args: Namespace) -> None:
+    """Time decode, prefill, a batch and a shared prefix."""
+    from jaxinfer_serving.bench import clients, report
+
+    options = read_options(EngineOptions, args)
+    if args.rounds < 1:
+        raise ValueError(f"--rounds {args.rounds} must be at least 1")
+    if args.url:
+        if options != EngineOptions():
+            raise ValueError("engine flags cannot change a server that is running; drop them, or drop --url")
+        complete = partial(clients.over_http, args.url, args.model, args.api_key)
+        figures = report.measure(complete, args.workloads, args.rounds)
+    elif args.api_key:
+        raise ValueError("--api-key is for a server; give its --url")
+    else:
+        with closing(_load(args.model, options, warm=True)) as pipeline:
+            figures = report.measure(partial(clients.in_process, pipeline), args.workloads, args.rounds)
+        report.add_ceilings(figures, pipeline.engine.blueprint)
+    print(json.dumps(figures, indent=2) if args.json else report.as_table(figures))
+
+
 def _loader(args: Namespace, warm: bool = False) -> Callable[..., Pipeline]:
     """Check the flags now, and return the slow part. Without `warm`, each shape is compiled when first met."""
     settings = read_options(EngineOptions, args), read_options(TextOptions, args), read_sampling(args)
+    return partial(_load, args.model, *settings, warm=warm)
 
-    def load(**extras: Any) -> Pipeline:
-        from jaxinfer.text.pipeline import Pipeline
 
-        pipeline = Pipeline.load(args.model, *settings, progress=True, **extras)
-        logger.info("%s", pipeline.engine.summary)
-        if warm:
-            pipeline.engine.warm_up(progress=True)
-        return pipeline
+def _load(model: str, *settings: Any, warm: bool, **extras: Any) -> Pipeline:
+    from jaxinfer.text.pipeline import Pipeline
 
-    return load
+    pipeline = Pipeline.load(model, *settings, progress=True, **extras)
+    logger.info("%s", pipeline.engine.summary)
+    if warm:
+        pipeline.engine.warm_up(progress=True)
+    return pipeline

@@ -1,0 +1,71 @@
+"""What a token must cost, and what a device can do. Their ratio bounds an engine's speed."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import NamedSharding
+from jaxinfer_convert.quantized.packed import Packed
+
+from jaxinfer.engine.blueprint import Blueprint
+from jaxinfer.kernels.linear import CPU_COMPILER_OPTIONS
+from jaxinfer.parallel.mesh import EXPERT
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """Of one device."""
+
+    bandwidth: float  # bytes read a second
+    flops: float
+
+
+def token_bytes(blueprint: Blueprint) -> int:
+    """The least that the busiest device must read for one token: its dense weights, and its share of the experts."""
+    config, model, mesh = blueprint.config, blueprint.model, blueprint.mesh
+    shares = {"matrix": 1.0, "other": 1.0, "table": float(config.tied), "experts": 0.0}  # a tied table is the head
+    if config.experts:
+        ep = mesh.shape[EXPERT]
+        shares["experts"] = math.ceil(config.experts.top_k / ep) / (config.experts.count / ep)
+    parts = jax.tree.leaves([nnx.state(stage) for stage in (model.embed, model.head, *model.layers)])
+    sizes = [math.prod(NamedSharding(mesh, part.spec).shard_shape(part.shape)) * part.dtype.itemsize for part in parts]
+    return int(sum(shares[part.role] * size for part, size in zip(parts, sizes, strict=True)))
+
+
+def token_flops(blueprint: Blueprint) -> int:
+    """The matmuls by weights that one token of a prompt needs, over all devices. Attention's own are left out."""
+    experts = blueprint.config.experts
+    shares = {"matrix": 1.0, "other": 0.0, "experts": experts.top_k / experts.count if experts else 0.0}
+    weights = jax.tree.leaves(nnx.state(blueprint.model.layers), is_leaf=lambda leaf: isinstance(leaf, Packed))
+    return int(2 * sum(shares[jax.tree.leaves(weight)[0].role] * math.prod(weight.shape) for weight in weights))
+
+
+def measure_ceilings(device: jax.Device, stream_bytes: int, matmul_side: int) -> Ceilings:
+    """The best of several tries at reading a large array, and at a square matmul in the type that steps compute in."""
+    on_cpu = device.platform == "cpu"
+    options = CPU_COMPILER_OPTIONS if on_cpu else None
+    with jax.default_device(device):
+        stream = jnp.ones((stream_bytes // 8192, 2048), jnp.float32)
+        # Not ones: a chip runs cooler on those, and so faster.
+        square = jax.random.normal(jax.random.key(0), (matmul_side,) * 2, jnp.float32 if on_cpu else jnp.bfloat16)
+    read = jax.jit(lambda x: x.sum(axis=1), compiler_options=options)
+    multiply = jax.jit(jnp.dot, compiler_options=options)
+    return Ceilings(
+        stream.nbytes / min(seconds(lambda: read(stream), 5) for _ in range(5)),
+        2 * matmul_side**3 / min(seconds(lambda: multiply(square, square), 5) for _ in range(5)),
+    )
+
+
+def seconds(call: Callable[[], Any], repeats: int) -> float:
+    """The mean of calls made back to back, as the engine makes them, after two that compile and warm up."""
+    jax.block_until_ready([call(), call()])
+    start = time.perf_counter()
+    for _ in range(repeats):
+        result = call()
+    jax.block_until_ready(result)
+    return (time.perf_counter() - start) / repeats

@@ -1,0 +1,1 @@
+"""`jaxinfer bench`: fixed workloads, timed in this process or against any OpenAI-compatible server."""

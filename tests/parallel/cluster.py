@@ -1,0 +1,50 @@
+"""One command run as several real processes, which meet on a loopback port."""
+
+import os
+import re
+import socket
+import subprocess
+from contextlib import contextmanager
+
+from tests.serving.servers import ROOT, Client, command, until
+
+PATIENCE = 600
+
+
+class Cluster:
+    def __init__(self, folder, processes):
+        self.folder, self.processes = folder, processes
+
+    def log(self, index):
+        return (self.folder / f"log-{index}").read_text()
+
+    def exits(self, patience=PATIENCE):
+        return [process.wait(patience) for process in self.processes]
+
+    def client(self):
+        def address():
+            assert all(process.poll() is None for process in self.processes), self.log(0)
+            return re.search(r"Ready: chat at (\S+)/,", self.log(0))
+
+        return Client(until(address, PATIENCE)[1])
+
+
+@contextmanager
+def cluster(folder, *arguments, hosts=2, devices=2, last_host=()):
+    """`last_host` has arguments for that host alone."""
+    folder.mkdir(exist_ok=True)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        coordinator = f"127.0.0.1:{free.getsockname()[1]}"
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
+    processes = []
+    try:
+        for index in range(hosts):
+            place = ["--coordinator", coordinator, "--num-processes", hosts, "--process-id", index] * (hosts > 1)
+            line = command(*arguments, *place, *(last_host if index == hosts - 1 else ()))
+            with (folder / f"log-{index}").open("w") as log:
+                processes.append(subprocess.Popen(line, cwd=ROOT, env=environment, stdout=log, stderr=log))
+        yield Cluster(folder, processes)
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
