@@ -12,6 +12,7 @@ SIDE_FILES = (
     "config.json",
     "generation_config.json",
     "preprocessor_config.json",
+    "quantize_config.json",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",

@@ -2,9 +2,13 @@
 
 Orbax keeps each tensor as a Zarr array cut into chunks. Reading goes straight to those through TensorStore, Orbax's
 own storage layer, so that a device's slice costs only the chunks that it touches.
+
+A quantised weight is a subtree of `codes`, `scales`, `groups` and perhaps `zeros`, which mean what they do in
+`Quantized`. Codes of 4 bits are stored two a byte, the first in the low half, and integer ones with 8 added.
 """
 
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +18,15 @@ import numpy as np
 import tensorstore as ts
 
 from jaxinfer_convert.files import MANIFEST, ORBAX_FOLDER, CheckpointError, inner_path, read_json
+from jaxinfer_convert.quantized.bits import fields, nibbles
+from jaxinfer_convert.quantized.computed import Constant
+from jaxinfer_convert.quantized.lazy import BITS, FLOAT32, Kind, Quantized, QuantizedSource, as_quantized
 from jaxinfer_convert.tensor import Box, Source, Tensor
 
 FORMAT_VERSION = 1
 _CHUNK_BYTES = 4 << 20
+_CACHE_BYTES = 128 << 20  # packing and rounding read a few rows at a time, and must not fetch a chunk for each
+_OFFSETS = {"int4": 8, "fp4": 0}
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,17 +58,43 @@ def open_converted(folder: Path) -> dict[str, Source]:
             f"{folder} has format version {version!r}, and this jaxinfer reads {FORMAT_VERSION}; "
             "upgrade jaxinfer, or convert the model again"
         )
-    if not isinstance(tensors, dict) or any(type(paths) is not list for paths in tensors.values()):
+    if not isinstance(tensors, dict) or not all(map(_is_entry, tensors.values())):
         raise CheckpointError(f"{folder / MANIFEST} does not list the tensors; convert the model again")
-    return {name: _open(folder, name, tuple(map(str, paths))) for name, paths in tensors.items()}
+    context = ts.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES}})
+    sources: dict[str, Source] = {}
+    for name, entry in tensors.items():
+        paths = tuple(map(str, entry["paths"]))
+        if "kind" in entry:
+            parts = ("codes", "scales", "groups", *(["zeros"] if entry.get("zeros") else []))
+            stored = [_open(folder, f"{name}.{part}", paths, context) for part in parts]
+            sources[name] = _quantized(folder, name, entry["kind"], *stored)
+        else:
+            sources[name] = _open(folder, name, paths, context)
+    return sources
 
 
-def _open(folder: Path, name: str, paths: tuple[str, ...]) -> Source:
+def _is_entry(entry: object) -> bool:
+    return isinstance(entry, dict) and type(entry.get("paths")) is list and entry.get("kind", "int8") in tuple(BITS)
+
+
+def _quantized(
+    folder: Path, name: str, kind: Kind, codes: Tensor, scales: Tensor, groups: Tensor, zeros: Tensor | None = None
+) -> Source:
+    shape, numbers = (*scales.shape[:-1], groups.shape[-1]), groups.read()
+    if codes.shape != (*shape[:-1], -(-shape[-1] * BITS[kind] // 8)) or numbers.max() >= scales.shape[-1]:
+        raise _damaged(folder, name)
+    if kind in _OFFSETS:
+        codes = fields(codes, 4, shape[-1], _OFFSETS[kind])
+    weight = Quantized(shape, FLOAT32, codes, kind, codes, scales, zeros, numbers)
+    return QuantizedSource(shape, FLOAT32, name, weight, modules=scales.paths)
+
+
+def _open(folder: Path, name: str, paths: tuple[str, ...], context: ts.Context) -> Source:
     place = folder.absolute() / ORBAX_FOLDER / inner_path(name, folder / MANIFEST)
     # By default a chunk that is missing would read as zeros.
     spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": str(place)}, "fill_missing_data_reads": False}
     try:
-        store = ts.open(spec, read=True).result()
+        store = ts.open({**spec, "recheck_cached_data": False}, read=True, context=context).result()
     except ValueError:
         raise _damaged(folder, name) from None
     return _Chunked(store.shape, store.dtype.numpy_dtype, name, store, folder, paths)
@@ -69,8 +104,23 @@ def _damaged(folder: Path, name: str) -> CheckpointError:
     return CheckpointError(f"the tensor {name} in {folder} is missing or truncated; copy or convert the model again")
 
 
-def write_converted(folder: Path, tensors: Mapping[str, Tensor], on_written: Callable[[], object]) -> None:
-    """Write the weights and the manifest, holding one tensor in memory at a time."""
+def stored_arrays(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """What `write_converted` writes, by dotted name."""
+    arrays: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        if (weight := as_quantized(tensor)) is None:
+            arrays[name] = tensor
+            continue
+        codes = nibbles(weight.codes, _OFFSETS[weight.kind]) if weight.kind in _OFFSETS else weight.codes
+        parts = {"codes": codes, "scales": weight.scales, "groups": Constant(weight.groups), "zeros": weight.zeros}
+        arrays |= {f"{name}.{key}": part for key, part in parts.items() if part}
+    return arrays
+
+
+def write_converted(
+    folder: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, object], on_written: Callable[[], object]
+) -> None:
+    """Write the weights, holding one array in memory at a time, and the manifest, which `notes` join."""
     import orbax.checkpoint as ocp  # slow to import, and reading does not need it
 
     class Streaming(ocp.type_handlers.NumpyHandler):
@@ -78,7 +128,9 @@ def write_converted(folder: Path, tensors: Mapping[str, Tensor], on_written: Cal
 
         async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> list[Any]:
             for leaf, info in zip(values, infos, strict=True):
-                chunked = [ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)]
+                shape = leaf.tensor.shape
+                by_expert = len(shape) == 3 and math.prod(shape) * leaf.tensor.dtype.itemsize > _CHUNK_BYTES
+                chunked = [ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,) if by_expert else ())]
                 for write in await super().serialize([leaf.tensor.read()], [info], chunked):
                     write.result()
                 on_written()
@@ -88,7 +140,7 @@ def write_converted(folder: Path, tensors: Mapping[str, Tensor], on_written: Cal
             return [(0, 0)] * len(values)
 
     tree: dict[str, Any] = {}
-    for name, tensor in tensors.items():
+    for name, tensor in stored_arrays(tensors).items():
         *parents, last = name.split(".")
         node = tree
         for parent in parents:
@@ -98,8 +150,13 @@ def write_converted(folder: Path, tensors: Mapping[str, Tensor], on_written: Cal
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_compression=False, type_handler_registry=registry)
     with ocp.Checkpointer(handler) as checkpointer:
         checkpointer.save(folder.absolute() / ORBAX_FOLDER, tree)
-    paths = {name: tensor.paths for name, tensor in tensors.items()}
-    (folder / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, "tensors": paths}) + "\n")
+    entries = {name: _entry(tensor) for name, tensor in tensors.items()}
+    (folder / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, **notes, "tensors": entries}) + "\n")
+
+
+def _entry(tensor: Tensor) -> dict[str, object]:
+    weight = as_quantized(tensor)
+    return {"paths": tensor.paths, **({"kind": weight.kind, "zeros": weight.zeros is not None} if weight else {})}
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,10 @@ from typing import Literal
 import numpy as np
 
 from jaxinfer_convert.files import CheckpointError
-from jaxinfer_convert.tensor import Shape, Source, Tensor, stack
-
-_FLOATS = ("bfloat16", "float16", "float32", "float64")
+from jaxinfer_convert.quantized import formats
+from jaxinfer_convert.quantized.lazy import QuantizedSource
+from jaxinfer_convert.quantized.scheme import Module, Scheme, is_quantized
+from jaxinfer_convert.tensor import FLOATS, Shape, Source, Tensor, stack
 
 
 @dataclass(frozen=True)
@@ -76,38 +77,54 @@ class Weights:
     """Hands out the canonical tensors of one checkpoint, and remembers them in `taken`.
 
     A name that no rule fits is looked up as it is. With no `tensors`, whatever is asked for is handed out, with a
-    shape but no contents.
+    shape but no contents. Which modules are quantised is for the tensors to say, and how for the `scheme`.
     """
 
-    def __init__(self, tensors: Mapping[str, Source] | None, rules: Rules, origin: str) -> None:
+    def __init__(
+        self, tensors: Mapping[str, Source] | None, rules: Rules, origin: str, scheme: Scheme | None = None
+    ) -> None:
         self.taken: dict[str, Tensor] = {}
         self._tensors = tensors
         self._rules = [rule for rule in rules if isinstance(rule, Rule)]
         self._drops = [rule.source for rule in rules if isinstance(rule, Drop)]
         self._origin = origin
+        self._scheme = scheme
 
     def take(self, name: str, shape: Shape) -> Tensor:
         choices = [(rule, names) for rule in self._rules if (names := rule.source_names(name, shape))]
         choices = choices or [(Rule(name, name), [name])]
-        present = self._tensors or {}
-        rule, names = next(((rule, names) for rule, names in choices if any(n in present for n in names)), choices[0])
+        rule, names = next(((rule, names) for rule, names in choices if any(map(self._has, names))), choices[0])
         self.taken[name] = rule.apply([self._source(source, rule.source_shape(shape)) for source in names])
         return self.taken[name]
 
     def unused(self) -> list[str]:
-        used = {source.name for tensor in self.taken.values() for source in tensor.sources}
+        sources = [source for tensor in self.taken.values() for source in tensor.sources]
+        used = {source.name for source in sources}
+        used.update(name for source in sources if isinstance(source, QuantizedSource) for name in source.stored)
         return [name for name in self._tensors or () if name not in used]
 
     def check_all_used(self) -> None:
         """A tensor that nothing took means that the model is not the one that its config describes."""
         extra = [name for name in self.unused() if not any(fnmatchcase(name, drop) for drop in self._drops)]
+        if self._scheme and self._tensors:
+            extra = [name for name in extra if not formats.is_spare(name, self._tensors)]
         if extra:
             more = f" and {len(extra) - 1} more" if len(extra) > 1 else ""
             raise CheckpointError(f"{self._origin} has the unexpected tensor {extra[0]}{more}; check its config.json")
 
+    def _has(self, name: str) -> bool:
+        return self._tensors is not None and (name in self._tensors or is_quantized(name, self._tensors))
+
     def _source(self, name: str, shape: Shape) -> Source:
+        form = self._scheme.form(name) if self._scheme and len(shape) > 1 else None
         if self._tensors is None:
-            return Source(shape, np.dtype(np.float32), name)
+            return formats.imagine(name, shape, form) if form else Source(shape, np.dtype(np.float32), name)
+        if is_quantized(name, self._tensors):
+            module = Module(name, shape, self._tensors, self._origin)
+            if form is None:
+                why = "its quantization_config leaves it float" if self._scheme else "it has no quantization_config"
+                raise module.error(module.path, f"is quantised, but {why}; check its config.json")
+            return formats.read(module, form)
         if name not in self._tensors:
             raise CheckpointError(f"{self._origin} lacks the tensor {name}, which its config.json calls for")
         tensor = self._tensors[name]
@@ -115,6 +132,6 @@ class Weights:
             raise CheckpointError(
                 f"{name} in {self._origin} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}"
             )
-        if tensor.dtype.name not in _FLOATS:
-            raise CheckpointError(f"{name} in {self._origin} has the type {tensor.dtype}; use unquantised weights")
+        if tensor.dtype.name not in FLOATS:
+            raise CheckpointError(f"{name} in {self._origin} has the type {tensor.dtype}, and no scales to go with it")
         return tensor

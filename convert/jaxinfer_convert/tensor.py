@@ -15,6 +15,8 @@ Shape = tuple[int, ...]
 Box = tuple[slice, ...]
 """One slice an axis, each with a start and a stop and no step."""
 
+FLOATS = ("bfloat16", "float16", "float32", "float64")
+
 PAD = -1
 """The index for which `Tensor.take` gives zeros."""
 

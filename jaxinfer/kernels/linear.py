@@ -4,6 +4,7 @@ On a CPU, bfloat16 weights are held as their bits, in uint16: XLA would widen a 
 """
 
 from dataclasses import replace
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from jax import lax
 from jaxinfer_convert.quantized.packed import Packed
 from jaxtyping import Array, Float, Int
 
-from jaxinfer.kernels.unpacking import decode, inputs_by_plane, line_up
+from jaxinfer.kernels.unpacking import decode, inputs_by_plane, line_up, upright
 
 CPU_COMPILER_OPTIONS = {
     # Both defaults cut a sum off from what feeds it. Without them, slicing a weight, widening it, multiplying and
@@ -27,13 +28,14 @@ class Unpacked(NamedTuple):
     """A widened `Packed`. Its planes stay apart, since a loop that interleaves them does not vectorise."""
 
     planes: list[Float[Array, "out bytes"]]
+    row_scales: Float[Array, "out 1"] | float  # left out of the planes, to be applied after the sum
     packed: Packed
 
 
 def widen(stored: Array | Packed) -> Any:
     """The float32 values of an array as it is stored."""
     if isinstance(stored, Packed):
-        return _unpack(stored)
+        return _unpack(upright(stored))
     if stored.dtype == jnp.uint16:
         return lax.bitcast_convert_type(stored.astype(jnp.uint32) << 16, jnp.float32)
     return stored.astype(jnp.float32)
@@ -41,11 +43,11 @@ def widen(stored: Array | Packed) -> Any:
 
 def rows(table: Float[Array, "vocab hidden"], ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
     found = widen(jax.tree.map(lambda part: part.at[ids].get(mode="clip"), table))
-    return found.planes[0] if isinstance(found, Unpacked) else found
+    return found.planes[0] * found.row_scales if isinstance(found, Unpacked) else found
 
 
-def matmul(x: Float[Array, "tokens in"], weight: Array, platform: str) -> Float[Array, "tokens out"]:
-    if platform == "cpu":
+def matmul(x: Float[Array, "tokens in"], weight: Array | Packed, platform: str) -> Float[Array, "tokens out"]:
+    if platform == "cpu" or isinstance(weight, Packed):  # a GPU too old for the kernels also unpacks a block at a time
         return _cpu_matmul(x.astype(jnp.float32), weight)
     precision = lax.Precision.HIGHEST if weight.dtype == jnp.float32 else None
     return jnp.einsum("ti,oi->to", x, weight, precision=precision, preferred_element_type=jnp.float32)
@@ -56,8 +58,9 @@ def times_columns(weight: Float[Array, "out in"], columns: Float[Array, "in toke
     if isinstance(weight, Unpacked):
         pairs = list(zip(weight.planes, inputs_by_plane(columns.T, weight.packed), strict=True))
         if columns.shape[1] == 1:  # one pass over the bytes serves both planes
-            return lax.optimization_barrier(sum(w * lax.optimization_barrier(x) for w, x in pairs).sum(axis=-1))[:, None]
-        return sum(times_columns(w, x.T) for w, x in pairs)
+            terms = reduce(jnp.add, [w * lax.optimization_barrier(x) for w, x in pairs])
+            return lax.optimization_barrier(terms.sum(axis=-1))[:, None] * weight.row_scales
+        return reduce(jnp.add, [times_columns(w, x.T) for w, x in pairs]) * weight.row_scales
     if columns.shape[1] == 1:
         return lax.optimization_barrier((weight * columns[:, 0]).sum(axis=-1))[:, None]
     # The barriers keep XLA from folding the callers' transposes into the product.
@@ -71,12 +74,14 @@ def _unpack(packed: Packed) -> Unpacked:
     planes = decode(packed.codes, packed.kind)
     if packed.zeros is not None:
         planes = [plane - spread(packed.zeros) for plane in planes]
-    return Unpacked([plane * spread(packed.scales) for plane in planes], packed)
+    if packed.run is None:
+        return Unpacked(planes, widen(packed.scales), packed)
+    return Unpacked([plane * spread(packed.scales) for plane in planes], 1.0, packed)
 
 
 def _cpu_matmul(x: Float[Array, "tokens in"], weight: Array | Packed) -> Float[Array, "tokens out"]:
     if isinstance(weight, Packed):  # an order is the one part that has no rows to slice
-        x, weight = line_up(x, weight.order, weight.shape[1]), replace(weight, order=None)
+        x, weight = line_up(x, weight.order, weight.shape[1]), replace(upright(weight), order=None)
     out_size, in_size = weight.shape
     blocks = -(-out_size * in_size // CPU_BLOCK)
     columns = x.T

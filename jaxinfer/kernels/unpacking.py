@@ -4,6 +4,8 @@ Codes are int8 whatever they mean, and are decoded with integer operations alone
 types and only the newest have 8-bit floats. A byte of 4-bit codes gives two planes, each for half of the inputs.
 """
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 from jax import lax
 from jaxinfer_convert.quantized.lazy import Kind
@@ -34,6 +36,30 @@ def inputs_by_plane(x: Float[Array, "rows in"], weight: Packed) -> list[Float[Ar
         return [x]
     halves = x.reshape(len(x), -1, 2, weight.run // 2)
     return [halves[:, :, half].reshape(len(x), -1) for half in range(2)]
+
+
+def upright(packed: Packed) -> Packed:
+    """Undo `turn`, for the XLA path."""
+    if packed.turned_rows is None:
+        return packed
+    runs = packed.shape[-1] // packed.run if packed.run else 1
+
+    def back(part: Array, columns: int | None) -> Array:
+        return part[..., :columns, : packed.turned_rows].swapaxes(-1, -2)
+
+    zeros = None if packed.zeros is None else back(packed.zeros, runs)
+    return replace(
+        packed, codes=back(packed.codes, None), scales=back(packed.scales, runs), zeros=zeros, turned_rows=None
+    )
+
+
+def dequantize(packed: Packed) -> Float[Array, "... out columns"]:
+    packed = upright(packed)
+    runs = (*packed.scales.shape, -1)
+    values = jnp.concatenate([plane.reshape(runs) for plane in decode(packed.codes, packed.kind)], axis=-1)
+    if packed.zeros is not None:
+        values -= packed.zeros.astype(jnp.float32)[..., None]
+    return (values * packed.scales.astype(jnp.float32)[..., None]).reshape(packed.shape)
 
 
 def _small_float(code: Array, exponent_bits: int, fraction_bits: int) -> Array:

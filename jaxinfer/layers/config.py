@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from jaxinfer_convert.quantized.scheme import Scheme
+
 from jaxinfer.layers.activation import Gate
 from jaxinfer.layers.quantizer import Quantizer
 from jaxinfer.layers.rope import Rope
@@ -106,6 +108,7 @@ class ModelConfig:
     logit_cap: float | None = None
 
     vision: VisionConfig | None = None
+    scheme: Scheme | None = None  # how the checkpoint itself is quantised
     quantizer: Quantizer | None = None  # rounds float weights as they are read
 
     @property

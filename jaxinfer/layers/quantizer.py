@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from jaxinfer_convert.quantized.lazy import Kind
+from jaxinfer_convert.quantized.lazy import Kind, as_quantized
 from jaxinfer_convert.quantized.rounding import quantize
 from jaxinfer_convert.tensor import Tensor
 
@@ -15,11 +15,6 @@ from jaxinfer.errors import InvalidOption
 _PROJECTION = re.compile(r"layers\.\d+\.(attention\.(q|k|v|out|q_down|kv_down)|mlp\.(\w+\.)?(gate|up|down))\.weight")
 
 
-def is_projection(name: str) -> bool:
-    """Whether this tensor of the canonical tree is a matrix, or a stack of experts, of a decoder layer."""
-    return _PROJECTION.fullmatch(name) is not None
-
-
 @dataclass(frozen=True)
 class Quantizer:
     kind: Kind
@@ -27,16 +22,16 @@ class Quantizer:
     head: str  # the tensor that gives the logits, which in a tied model is the embedding table
 
     def __call__(self, name: str, tensor: Tensor) -> Tensor:
-        if not is_projection(name) and name != self.head:
+        """The canonical tensor `name` as the model is to hold it. A converted folder's are rounded already."""
+        if not (_PROJECTION.fullmatch(name) or name == self.head) or as_quantized(tensor):
             return tensor
         paths = self._paths(name, tensor)
         skipped = [path for path in paths if any(_matches(pattern, path) for pattern in self.skip)]
         if not skipped:
             return quantize(tensor, "int8" if name == self.head else self.kind)  # no later layer dilutes its error
         if name != self.head and (others := [path for path in paths if path not in skipped]):
-            raise InvalidOption(
-                f"quantize_skip matches {skipped[0]} but not {others[0]}; they run as one matmul, so skip both or neither"
-            )
+            both = "they run as one matmul, so skip both or neither"
+            raise InvalidOption(f"quantize_skip matches {skipped[0]} but not {others[0]}; {both}")
         return tensor
 
     def check_patterns(self, tensors: Iterable[tuple[str, Tensor]]) -> None:

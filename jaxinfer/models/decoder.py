@@ -38,6 +38,8 @@ class Decoder(nnx.Module):
         self.head = Head(scope / "head", config)
         self.vision = Vision(scope / "vision", config.vision, config.hidden_size) if config.vision else None
         weights.check_all_used()
+        if config.quantizer:
+            config.quantizer.check_patterns(weights.taken.items())
 
 
 class Layer(nnx.Module):

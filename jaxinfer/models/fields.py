@@ -56,6 +56,10 @@ class Fields:
         kind = "a list of numbers"
         return tuple(self._get(key, default, kind, lambda value: type(value) is list and all(map(_is_number, value))))
 
+    def texts(self, key: str) -> tuple[str, ...]:
+        kind = "a list of strings"
+        return tuple(self._get(key, (), kind, lambda value: type(value) is list and all(type(v) is str for v in value)))
+
     def section(self, key: str) -> "Fields":
         return Fields(self._get(key, {}, "an object", lambda value: isinstance(value, dict)), self.path)
 

@@ -6,21 +6,23 @@ from pathlib import Path
 
 from jaxinfer_convert.checkpoint import find_weights, open_checkpoint
 from jaxinfer_convert.files import MANIFEST
+from jaxinfer_convert.quantized.rounding import ROUNDINGS
+from jaxinfer_convert.quantized.scheme import Scheme
 from jaxinfer_convert.rules import Weights
 
 from jaxinfer.layers.config import ModelConfig
 from jaxinfer.models.families import FAMILIES, family_of
 from jaxinfer.models.fields import Fields
+from jaxinfer.models.quantization import read_scheme, with_quantizer
 
 
 def read_config(folder: str | os.PathLike[str]) -> ModelConfig:
     fields = Fields.read(Path(folder) / "config.json")
     family = family_of(fields)
-    if "quantization_config" in fields:
-        method = fields.section("quantization_config").values.get("quant_method")
-        raise fields.error(f"the weights are quantised with {method!r}, which is not supported; use unquantised ones")
-    config = replace(FAMILIES[family].read(fields), family=family)
+    config = replace(FAMILIES[family].read(fields), family=family, scheme=read_scheme(fields))
     _check(config, fields)
+    if (manifest := Path(folder) / MANIFEST).exists() and "quantize" in (rounded := Fields.read(manifest)):
+        config = with_quantizer(config, rounded.choice("quantize", ROUNDINGS), rounded.texts("quantize_skip"))
     return config
 
 
@@ -36,12 +38,14 @@ def open_weights(folder: str | os.PathLike[str], config: ModelConfig) -> Weights
         for name, tensor in open_checkpoint(tower).items():
             path = f"{config.vision.folder}/{name}"
             tensors[path] = replace(tensor, name=path)
-    return Weights(tensors, FAMILIES[config.family].rules(config), str(folder))
+    return Weights(tensors, FAMILIES[config.family].rules(config), str(folder), config.scheme)
 
 
 def abstract_weights(config: ModelConfig) -> Weights:
     """Weights that have shapes and PyTorch paths but no files, for compiling a model without having it."""
-    return Weights(None, FAMILIES[config.family].rules(config), config.family)
+    # Configs seldom list the tables and towers that stay float, so only the decoder's layers are taken as quantised.
+    scheme = config.scheme and Scheme(((r"(?!(.*\.)?(language_)?model\.layers\.)", None), *config.scheme.forms))
+    return Weights(None, FAMILIES[config.family].rules(config), config.family, scheme)
 
 
 def _check(config: ModelConfig, fields: Fields) -> None:

@@ -1,11 +1,26 @@
-"""The `quantize` option, as a change to a model's config."""
+"""How a model comes to be quantised: by the `quantize` option, or as its `quantization_config` describes."""
 
+import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+
+from jaxinfer_convert.quantized.scheme import Form, Layout, Scheme
 
 from jaxinfer.errors import InvalidOption
 from jaxinfer.layers.config import ModelConfig
 from jaxinfer.layers.quantizer import Quantizer
+from jaxinfer.models.fields import Fields
+
+Forms = list[tuple[str, Form | None]]
+
+_ANY = ""  # the pattern that fits every module
+_LAYOUTS: dict[str, Layout] = {
+    "float-quantized": "plain",
+    "int-quantized": "plain",
+    "naive-quantized": "plain",
+    "pack-quantized": "packed",
+}
 
 
 def with_quantizer(config: ModelConfig, kind: Any, skip: tuple[str, ...]) -> ModelConfig:
@@ -13,6 +28,137 @@ def with_quantizer(config: ModelConfig, kind: Any, skip: tuple[str, ...]) -> Mod
     if kind is None:
         return config
     quantizer = Quantizer(kind, skip, head="embed.weight" if config.tied else "head.weight")
-    if config.quantizer not in (None, quantizer):
+    if config.scheme or config.quantizer not in (None, quantizer):
         raise InvalidOption(f"quantize={kind} needs float weights, but these are quantised already; leave it out")
     return replace(config, quantizer=quantizer)
+
+
+def read_scheme(config: Fields) -> Scheme | None:
+    old = config.path.with_name("quantize_config.json")
+    if "quantization_config" in config:
+        fields = config.section("quantization_config")
+    elif old.exists():
+        fields = Fields.read(old).with_defaults(quant_method="gptq")
+    else:
+        return None
+    forms = _METHODS[fields.choice("quant_method", _METHODS)](fields)
+    for pattern, _ in forms:
+        if not _is_regex(pattern):
+            raise fields.error(f"{pattern!r}, which selects modules to quantise, is not a regular expression")
+    return Scheme(tuple(forms))
+
+
+def _fp8(fields: Fields) -> Forms:
+    fields.choice("fmt", ("e4m3",), "e4m3")
+    form = Form("plain", 8, floating=True)
+    return [
+        *_skipped(fields),
+        (_ANY, _blocked(form, fields, "weight_block_size") if "weight_block_size" in fields else form),
+    ]
+
+
+def _awq(fields: Fields) -> Forms:
+    fields.choice("version", ("gemm", "GEMM"), "gemm")
+    form = Form("awq", _bits(fields, "bits", 4), symmetric=False, columns=_group_size(fields))
+    return [*_skipped(fields), (_ANY, form)]
+
+
+def _mxfp4(fields: Fields) -> Forms:
+    return [*_skipped(fields), (r".*\.experts\.(gate_up|down)_proj$", Form("mxfp4", 4, floating=True, columns=32))]
+
+
+def _gptq(fields: Fields) -> Forms:
+    first = fields.choice(fields.spelling("checkpoint_format", "format"), ("gptq", "gptq_v2"), "gptq") == "gptq"
+
+    def form(overrides: Fields) -> Form:
+        merged = overrides.with_defaults(**fields.values)
+        return Form(
+            "gptq" if first else "gptq_v2",
+            _bits(merged, "bits", 2, 3, 4, 8),
+            symmetric=merged.flag("sym", True),
+            columns=_group_size(merged),
+            reordered=merged.flag("desc_act") and _group_size(merged) is not None,
+        )
+
+    dynamic = fields.section("dynamic")
+    forms: Forms = [] if fields.flag("lm_head") else [("lm_head$", None)]
+    for key in dynamic.values:
+        forms.append((key[2:], None) if key.startswith("-:") else (key.removeprefix("+:"), form(dynamic.section(key))))
+    return [*forms, (_ANY, form(fields))]
+
+
+def _compressed_tensors(fields: Fields) -> Forms:
+    for key in ("transform_config", "sparsity_config"):
+        if fields.section(key).values and fields.section(key).values.get("format") != "dense":
+            raise fields.error(f"quantization_config has a {key}, which is not supported")
+    groups, targets = fields.section("config_groups"), []
+    for group in map(groups.section, groups.values):
+        if "weights" in group:
+            layout = _LAYOUTS[(group if "format" in group else fields).choice("format", _LAYOUTS)]
+            targets += [
+                (target, _compressed_form(group.section("weights"), layout)) for target in group.texts("targets")
+            ]
+
+    def pattern(target: str) -> str:
+        classes = {"Linear": r"(?!.*embed_tokens$)", "Embedding": r".*embed_tokens$"}
+        return target[3:] if target.startswith("re:") else classes.get(target, re.escape(target) + "$")
+
+    # A module's own name goes before an expression, and that before its class.
+    targets.sort(key=lambda pair: (pair[0] in ("Linear", "Embedding"), pair[0].startswith("re:"), pair[0]))
+    ignored: Forms = [(pattern(entry), None) for entry in fields.texts("ignore")]
+    return ignored + [(pattern(target), form) for target, form in targets]
+
+
+def _compressed_form(weights: Fields, layout: Layout) -> Form:
+    floating = weights.choice("type", ("int",) if layout == "packed" else ("int", "float"), "int") == "float"
+    bits = _bits(weights.with_defaults(num_bits=8), "num_bits", *((8,) if floating else (2, 4, 8)))
+    form = Form(layout, bits, floating, symmetric=weights.flag("symmetric", True))
+    strategy = weights.choice(
+        "strategy", ("tensor", "channel", "group", "block"), "group" if "group_size" in weights else "tensor"
+    )
+    if strategy == "group":
+        return replace(form, columns=_group_size(weights), reordered=weights.values.get("actorder") in ("group", True))
+    return _blocked(form, weights, "block_structure") if strategy == "block" else form
+
+
+_METHODS: dict[str, Callable[[Fields], Forms]] = {
+    "fp8": _fp8,
+    "compressed-tensors": _compressed_tensors,
+    "gptq": _gptq,
+    "awq": _awq,
+    "mxfp4": _mxfp4,
+}
+
+
+def _skipped(fields: Fields) -> Forms:
+    """An entry is an expression for the start of a path, up to a dot, or the plain text of a path's end."""
+    forms: Forms = []
+    for entry in (*fields.texts("ignored_layers"), *fields.texts("modules_to_not_convert")):
+        start = rf"(model\.)?({entry})(\.|$)"
+        forms += [(pattern, None) for pattern in (start, f".*{re.escape(entry)}$") if _is_regex(pattern)]
+    return forms
+
+
+def _blocked(form: Form, fields: Fields, key: str) -> Form:
+    sizes = fields.numbers(key)
+    if len(sizes) != 2 or any(type(size) is not int or size < 1 for size in sizes):
+        raise fields.error(f"{key} is {list(sizes)}, but must be two positive integers")
+    return replace(form, rows=int(sizes[0]), columns=int(sizes[1]))
+
+
+def _bits(fields: Fields, key: str, *choices: int) -> int:
+    if (bits := fields.size(key)) not in choices:
+        raise fields.error(f"{key} is {bits}, but must be one of the supported values: {str(list(choices))[1:-1]}")
+    return bits
+
+
+def _group_size(fields: Fields) -> int | None:
+    return None if fields.values.get("group_size") == -1 else fields.size("group_size", 128)
+
+
+def _is_regex(pattern: str) -> bool:
+    try:
+        re.compile(pattern)
+    except (re.error, RecursionError, OverflowError):
+        return False
+    return True

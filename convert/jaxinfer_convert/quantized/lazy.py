@@ -56,7 +56,8 @@ class QuantizedSource(Source):
     """Stands, under the name that the float weight would have, for the several tensors that a checkpoint holds."""
 
     contents: Tensor
-    modules: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()  # its PyTorch paths, if its name is not one
+    stored: tuple[str, ...] = ()  # the names of those tensors
 
     def fill(self, box: Box, out: np.ndarray) -> None:
         self.contents.fill(box, out)

@@ -73,14 +73,18 @@ def pack(weight: Quantized, shards: int) -> Packed:
         codes = regrouped(codes, run, run // 2, pair_nibbles, np.int8)
 
     def by_run(part: Tensor, dtype: np.dtype) -> Tensor:
-        return gathered(part if part.dtype == dtype else mapped(part, np.asarray, dtype), run_groups.reshape(*stacks, -1))
+        return gathered(
+            part if part.dtype == dtype else mapped(part, np.asarray, dtype), run_groups.reshape(*stacks, -1)
+        )
 
     # Padding has the code 0. Unless that means 0, only an order can keep it from meeting an input.
     harmless = (order == PAD) & ((weight.zeros is None) | (np.arange(order.shape[1]) >= local))
     in_order = order.shape[1] >= local and ((order == np.arange(order.shape[1])) | harmless).all()
     orders = np.broadcast_to(order.reshape(*stacks, -1).astype(np.int32), (*weight.shape[:-2], shards * order.shape[1]))
     zeros = weight.zeros and by_run(weight.zeros, BFLOAT16)  # exact for integers up to 256
-    return Packed(codes, by_run(weight.scales, scale_dtype), zeros, None if in_order else Constant(orders), weight.kind, run)
+    return Packed(
+        codes, by_run(weight.scales, scale_dtype), zeros, None if in_order else Constant(orders), weight.kind, run
+    )
 
 
 def turn(packed: Packed, row_shards: int, column_shards: int) -> Packed:

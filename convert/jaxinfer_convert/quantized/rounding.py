@@ -9,6 +9,7 @@ from jaxinfer_convert.quantized.computed import regrouped, trimmed
 from jaxinfer_convert.quantized.lazy import BFLOAT16, FLOAT32, Kind, Quantized, even_groups
 from jaxinfer_convert.tensor import Tensor
 
+ROUNDINGS = ("int8", "int4")
 INT4_GROUP = 32
 
 
