@@ -55,7 +55,9 @@ def assert_same(replies, expected):
 
 
 def serve(model, folder, *flags, **shape):
-    return cluster(folder, "serve", model, "--port", 0, "--file-storage-path", folder / "files", *SMALL, *flags, **shape)
+    return cluster(
+        folder, "serve", model, "--port", 0, "--file-storage-path", folder / "files", *SMALL, *flags, **shape
+    )
 
 
 @pytest.mark.parametrize("axis", MESHES)
@@ -85,7 +87,11 @@ def test_two_hosts_run_a_batch_as_one_does(model, expected, tmp_path, axis):
 
 def test_when_a_host_dies_the_other_exits_within_a_minute(model, tmp_path):
     """Two jobs at once, since each mostly waits: one loses its follower, and the other its leader."""
-    with serve(model, tmp_path / "a", *MESHES["ep"]) as first, serve(model, tmp_path / "b", *MESHES["ep"]) as second:
+    flags = ["--ep", 2, "--max-num-seqs", 1, "--max-step-tokens", 1]
+    with (
+        serve(model, tmp_path / "a", *flags, devices=1) as first,
+        serve(model, tmp_path / "b", *flags, devices=1) as second,
+    ):
         busy, _ = first.client(), second.client()
         with busy.connect(COMPLETIONS, {"prompt": "a", "n": 64, "max_tokens": 200, "ignore_eos": True}):
             until(lambda: busy.metric("tokens_predicted_total"))
