@@ -42,7 +42,7 @@ def test_an_explicit_coordinator_turns_detection_off(initialize):
 
 def test_finding_no_cluster_says_what_to_give(initialize):
     initialize.side_effect = ValueError("coordinator_address should be defined.")
-    with pytest.raises(InvalidOption, match="no TPU pod or Slurm job.*--coordinator"):
+    with pytest.raises(InvalidOption, match=r"no TPU pod or Slurm job.*--coordinator"):
         hosts.join(ClusterOptions(distributed=True))
 
 
