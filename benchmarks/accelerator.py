@@ -10,7 +10,6 @@ import argparse
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
@@ -27,16 +26,21 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "convert")]
 if find_spec("jaxtyping") is None:  # only annotations use it
     annotation = type("Annotation", (), {"__class_getitem__": lambda cls, item: jax.Array})
-    names = dict.fromkeys(("Bool", "Float", "Int", "Shaped", "UInt"), annotation)
+    names = dict.fromkeys(("Bool", "Float", "Int", "Int8", "Shaped", "UInt"), annotation)
     sys.modules["jaxtyping"] = SimpleNamespace(Array=jax.Array, ArrayLike=jax.typing.ArrayLike, **names)
 
 # ruff: noqa: E402
+from jaxinfer_convert.quantized.computed import Constant
+from jaxinfer_convert.quantized.packed import pack, turn
+from jaxinfer_convert.quantized.rounding import quantize
+
 from benchmarks.shapes import write_config
 from jaxinfer import sampling
 from jaxinfer.engine.blueprint import Blueprint, DoesNotFit
 from jaxinfer.engine.inputs import Inputs
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.engine.params import abstract_param
+from jaxinfer.engine.roofline import Ceilings, measure_ceilings, seconds
 from jaxinfer.engine.runner import Runner
 from jaxinfer.engine.startup import configure_jax, free_memory
 from jaxinfer.engine.step import Step
@@ -60,32 +64,18 @@ class Scale:
     repeats: int = 50
     heads: tuple[tuple[int, int, int], ...] = ((32, 8, 128), (32, 4, 128), (9, 3, 64), (4, 4, 80), (8, 4, 256))
     experts: tuple[tuple[int, int, int, int], ...] = ((1, 128, 2048, 768), (300, 16, 2560, 1728))
+    packed: tuple[tuple[Any, int, int, int], ...] = (("int8", 300, 2560, 1728), ("int4", 1, 2048, 4096))
     config: dict[str, int] = field(default_factory=dict)
 
 
 _TOY = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 32, "moe_intermediate_size": 16, "vocab_size": 256}
-TINY = Scale(16, 8, 8, 2**20, 64, 2, ((2, 1, 16),), ((3, 8, 32, 16),), _TOY | {"num_hidden_layers": 1})
-
-
-@dataclass(frozen=True)
-class Ceilings:
-    bandwidth: float  # bytes a second
-    flops: float
+_TOY_KERNELS = ((2, 1, 16),), ((3, 8, 32, 16),), (("int4", 1, 16, 64),)
+TINY = Scale(16, 8, 8, 2**20, 64, 2, *_TOY_KERNELS, _TOY | {"num_hidden_layers": 1})
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
 def random(seed: int, shape: tuple[int, ...], scale: float = 1.0, dtype: Any = jnp.bfloat16) -> jax.Array:
     return (jax.random.normal(jax.random.key(seed, impl="rbg"), shape, jnp.bfloat16) * scale).astype(dtype)
-
-
-def seconds(call: Callable[[], Any], repeats: int) -> float:
-    """The mean of calls made back to back, as the engine makes them, after two that compile and warm up."""
-    jax.block_until_ready([call(), call()])
-    start = time.perf_counter()
-    for _ in range(repeats):
-        result = call()
-    jax.block_until_ready(result)
-    return (time.perf_counter() - start) / repeats
 
 
 def attention_outputs(backend: Any, spec: AttentionSpec) -> jax.Array:
@@ -112,32 +102,43 @@ def expert_outputs(backend: Any, tokens: int, count: int, hidden: int, width: in
     return experts(random(3, (tokens, hidden)), chosen, gates, ExpertWeights(gate_up, down))
 
 
+def packed_error(backend: Any, kind: str, tokens: int, outputs: int, inputs: int) -> float:
+    """Against NumPy, on the floats that the codes stand for."""
+    rounded = quantize(Constant(np.asarray(random(0, (outputs, inputs)))), kind)
+    packed, device, x = pack(rounded, 1), jax.devices()[0], random(1, (tokens, inputs))
+    weight = jax.tree.map(lambda part: part.read(), turn(packed, 1, 1) if device.platform == "tpu" else packed)
+    got = jax.jit(partial(backend.dense, dtype=jnp.float32, device=device))(x, weight)
+    return relative_error(got, np.asarray(x, np.float32) @ rounded.read().T)
+
+
+def relative_error(got: Any, expected: Any) -> float:
+    got, expected = np.asarray(got, np.float32), np.asarray(expected, np.float32)
+    return float(np.abs(got - expected).max() / np.abs(expected).max())
+
+
 def check_kernels(scale: Scale) -> bool:
     platform = jax.devices()[0].platform
     tuned = "gpu" if platform == "cpu" else platform  # on a CPU, under the interpreter
-    specs = [AttentionSpec(*heads, heads[2] ** -0.5, window=100 if heads[2] == 256 else None) for heads in scale.heads]
-    cases = [("attention", f"{s.heads}/{s.kv_heads} heads of {s.head_dim}", attention_outputs, (s,)) for s in specs]
-    cases += [("experts", "{} tokens, {} x {} x {}".format(*sizes), expert_outputs, sizes) for sizes in scale.experts]
-    print(f"\nKernels, {tuned} against xla (largest error, as a share of the largest output)")
-    passed = True
-    for op, label, outputs, args in cases:
-        backends = (import_module(f"jaxinfer.kernels.{op}.{name}") for name in (tuned, "xla"))
-        got, expected = (np.asarray(outputs(backend, *args), np.float32) for backend in backends)
-        error = np.abs(got - expected).max() / np.abs(expected).max()
-        passed &= bool(error < TOLERANCE)
+    print(f"\nKernels, {tuned} against the reference (largest error, as a share of the largest output)")
+
+    def module(op: str, name: str = tuned) -> Any:
+        return import_module(f"jaxinfer.kernels.{op}.{name}")
+
+    def passes(op: str, label: str, error: float) -> bool:
         print(f"  {op:<10}{label:<32}{error:.4f}  {'ok' if error < TOLERANCE else 'WRONG'}", flush=True)
+        return error < TOLERANCE
+
+    passed = True
+    for heads, kv_heads, size in scale.heads:
+        spec = AttentionSpec(heads, kv_heads, size, size**-0.5, window=100 if size == 256 else None)
+        error = relative_error(*(attention_outputs(module("attention", name), spec) for name in (tuned, "xla")))
+        passed &= passes("attention", f"{heads}/{kv_heads} heads of {size}", error)
+    for sizes in scale.experts:
+        error = relative_error(*(expert_outputs(module("experts", name), *sizes) for name in (tuned, "xla")))
+        passed &= passes("experts", "{} tokens, {} x {} x {}".format(*sizes), error)
+    for case in scale.packed:
+        passed &= passes("packed", "{}, {} tokens, {} x {}".format(*case), packed_error(module("matmul"), *case))
     return passed
-
-
-def measure_ceilings(scale: Scale) -> Ceilings:
-    stream, square = random(0, (scale.stream_bytes // 8192, 4096)), random(1, (scale.matmul_side,) * 2)
-    read = partial(jax.jit(lambda x: x.sum(axis=0, dtype=jnp.float32)), stream)
-    multiply = partial(jax.jit(lambda a, b: a @ b.T), square, square)
-    ceilings = Ceilings(
-        stream.nbytes / seconds(read, scale.repeats), 2 * scale.matmul_side**3 / seconds(multiply, scale.repeats)
-    )
-    print(f"\nCeilings: {ceilings.bandwidth / 1e9:,.0f} GB/s read, {ceilings.flops / 1e12:,.1f} TFLOP/s in bfloat16")
-    return ceilings
 
 
 def fitted(config: ModelConfig, scale: Scale) -> Blueprint:
@@ -236,7 +237,8 @@ def main() -> None:
         print("TINY MODE: toy sizes. The figures below are no measurement of any hardware.")
     if not check_kernels(scale):
         sys.exit("a kernel gives wrong results on this device, so nothing was timed")
-    ceilings = measure_ceilings(scale)
+    ceilings = measure_ceilings(device, scale.stream_bytes, scale.matmul_side)
+    print(f"\nCeilings: {ceilings.bandwidth / 1e9:,.0f} GB/s read, {ceilings.flops / 1e12:,.1f} TFLOP/s in bfloat16")
     for name in MODELS:
         time_model(name, scale, ceilings)
     print(f"\nDone in {time.perf_counter() - start:.0f} s.")

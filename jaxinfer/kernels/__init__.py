@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
+from jaxinfer_convert.quantized.packed import Packed
 from jaxtyping import Array, Float, Int
 
 from jaxinfer.kernels import linear
@@ -39,8 +40,11 @@ class Kernels:
         return linear.rows(table, ids).astype(self.activation_dtype)
 
     def linear(
-        self, x: Float[Array, "tokens in"], weight: Array, out_dtype: DTypeLike | None = None
+        self, x: Float[Array, "tokens in"], weight: Array | Packed, out_dtype: DTypeLike | None = None
     ) -> Float[Array, "tokens out"]:
+        if isinstance(weight, Packed) and self._has_tuned_kernels:
+            packed = importlib.import_module(f"{__name__}.matmul.{self.platform}")
+            return packed.dense(x, weight, out_dtype or x.dtype, self.device)
         return linear.matmul(x, weight, self.platform).astype(out_dtype or x.dtype)
 
     def attention_backend(self, spec: AttentionSpec) -> ModuleType:
@@ -72,6 +76,10 @@ class Kernels:
     ) -> Float[Array, "tokens hidden"]:
         """Sum the gated outputs of the chosen experts. A number that is no local expert's costs and adds nothing."""
         return self._backend("experts", weights).experts(x, chosen, gates, weights, activation, self.device)
+
+    @property
+    def _has_tuned_kernels(self) -> bool:
+        return self.platform == "tpu" or (self.platform == "gpu" and _is_ampere_or_later(self.device))
 
     def _backend(self, op: str, *shapes: Any) -> ModuleType:
         """The tuned module for `op` if it takes these shapes, or else the XLA one."""

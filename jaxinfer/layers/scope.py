@@ -84,7 +84,7 @@ class Scope:
         packed = pack(quantized, cuts[columns])
         if packed.run and role == "table":  # a look-up needs rows that lie whole and in order
             return None
-        if packed.run and self.kernels.device is not None and self.kernels.platform == "tpu":
+        if (packed.run or role == "experts") and self.kernels.device is not None and self.kernels.platform == "tpu":
             packed, spec = turn(packed, cuts[rows], cuts[columns]), PartitionSpec(*stacks, columns, rows)
         order = packed.order and Lazy(packed.order, packed.order.dtype, PartitionSpec(*stacks, columns), role)
         return replace(jax.tree.map(lambda part: Lazy(part, part.dtype, spec, role), packed), order=order)

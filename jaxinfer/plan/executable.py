@@ -35,6 +35,10 @@ class Instruction(NamedTuple):
         found = re.search(r'op_name="([^"]*)"', self.attributes)
         return found[1].replace("\\", "") if found else ""
 
+    @property
+    def is_kernel(self) -> bool:
+        return re.search(r'target="(tpu_custom_call|\S*triton)', self.attributes) is not None
+
 
 class Launch(NamedTuple):
     """One call of a Pallas kernel."""
@@ -67,16 +71,13 @@ class Executable:
 
     @property
     def launches(self) -> list[Launch]:
-        calls = [
-            each for each in self.instructions if re.search(r'target="(tpu_custom_call|\S*triton)', each.attributes)
-        ]
-        return [Launch(_kernel_name(call), _blocks(call)) for call in calls]
+        return [Launch(_kernel_name(call), _blocks(call)) for call in self.instructions if call.is_kernel]
 
     def copies_of(self, argument: str) -> list[str]:
         """Each place where a large array of this argument is copied, transposed, converted, padded or gathered.
 
-        All of those show as an instruction that reads the array and writes at least as many elements. A matmul
-        does too once its batch is as long as the weight is wide, so ask this of a decode step.
+        All of those show as an instruction that reads the array and writes at least as many elements. XLA's own
+        matmul does too once its batch is as long as the weight is wide, so ask this of a decode step.
         """
         origins = {
             each.name: each
@@ -90,7 +91,7 @@ class Executable:
             for origin in (origins[name] for name in each.operands if name in origins):
                 if each.op in _VIEWS or 'target="ConcatBitcast"' in each.attributes:
                     origins[each.name] = origin
-                elif each.size >= origin.size and each.op != "tuple":
+                elif each.size >= origin.size and each.op != "tuple" and not each.is_kernel:
                     copies.append(f"{origin.source}: {each.op} to {each.shape}")
         return copies
 

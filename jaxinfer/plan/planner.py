@@ -1,6 +1,5 @@
 """Draw an engine for absent hardware, compile its step from abstract weights, and sum up the result."""
 
-import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,17 +7,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jaxinfer_convert import resolve
 
 from jaxinfer.engine.blueprint import Blueprint, DoesNotFit, weight_bytes
-from jaxinfer.engine.options import EngineOptions
+from jaxinfer.engine.options import QUANTIZATIONS, EngineOptions
+from jaxinfer.engine.roofline import token_bytes
 from jaxinfer.engine.step import RANK, Step
 from jaxinfer.errors import InvalidOption
 from jaxinfer.layers.config import ModelConfig
 from jaxinfer.models import Decoder, abstract_weights, read_config
-from jaxinfer.parallel.mesh import DATA, EXPERT, candidate_meshes
+from jaxinfer.parallel.mesh import DATA, candidate_meshes
 from jaxinfer.plan import targets
 from jaxinfer.plan.executable import Executable
 from jaxinfer.plan.report import Plan
@@ -64,7 +63,7 @@ def summarise(blueprint: Blueprint, target: Target, compiled: Compilation) -> Pl
     sizes, kernels = blueprint.sizes, blueprint.kernels
     specs = [layer.attention_spec for layer in blueprint.model.layers]
     pools = [kernels.pool_shape(spec, sizes.pages + 1, sizes.page_size) for spec in specs]
-    return replace(
+    plan = replace(
         _outline(blueprint, target),
         fits=True,
         temp_bytes_per_device=max(compiled.forward.temp_bytes, compiled.head.temp_bytes),
@@ -74,18 +73,12 @@ def summarise(blueprint: Blueprint, target: Target, compiled: Compilation) -> Pl
         max_model_len=sizes.max_model_len,
         collectives=dict(compiled.forward.collectives + compiled.head.collectives),
     )
-
-
-def token_bytes(blueprint: Blueprint) -> int:
-    """The least that the busiest device must read for one token: its dense weights, and its share of the experts."""
-    config, model, mesh = blueprint.config, blueprint.model, blueprint.mesh
-    shares = {"matrix": 1.0, "other": 1.0, "table": float(config.tied), "experts": 0.0}  # a tied table is the head
-    if config.experts:
-        ep = mesh.shape[EXPERT]
-        shares["experts"] = math.ceil(config.experts.top_k / ep) / (config.experts.count / ep)
-    parts = jax.tree.leaves([nnx.state(stage) for stage in (model.embed, model.head, *model.layers)])
-    sizes = [math.prod(NamedSharding(mesh, part.spec).shard_shape(part.shape)) * part.dtype.itemsize for part in parts]
-    return int(sum(shares[part.role] * size for part, size in zip(parts, sizes, strict=True)))
+    # The engine sizes its cache from an estimate of the temporaries, which the compiler has now replaced.
+    spare = target.memory - plan.weights_bytes_per_device - plan.cache_bytes_per_device
+    if (temp := max(plan.temp_bytes_per_device, plan.prefill_temp_bytes_per_device)) > spare:
+        reason = f"a step needs {temp / 1e9:.2f} GB of temporaries, and the cache leaves {spare / 1e9:.2f} GB"
+        return replace(plan, fits=False, reason=reason, alternatives=("a lower --kv-cache-tokens or --max-step-tokens",))
+    return plan
 
 
 def _compile(mesh: Mesh, function: Any, *args: Any) -> Executable:
@@ -135,6 +128,7 @@ def _alternatives(config: ModelConfig, target: Target, options: EngineOptions) -
     """Single changes that make it fit: to an option, or to the smallest target of each chip of the same maker."""
     changes: dict[str, dict[str, Any]] = {
         "--dtype bfloat16": {"dtype": "bfloat16"},
+        **{f"--quantize {kind}": {"quantize": kind} for kind in QUANTIZATIONS},
         "the default --kv-cache-tokens and --max-model-len": {"kv_cache_tokens": None, "max_model_len": None},
         "the default --tp, --ep and --dp": {"tp": None, "ep": None, "dp": None},
         "--max-num-seqs 8 --max-step-tokens 256": {"max_num_seqs": 8, "max_step_tokens": 256},

@@ -16,7 +16,7 @@ class Plan:
     weights_bytes_per_device: int
     decode_floor_ms: float  # a bound: the time to read, at nominal bandwidth, the weights that one token needs
 
-    # A model that does not fit is not compiled, and leaves these at zero.
+    # A model whose weights do not fit is not compiled, and leaves these at zero.
     temp_bytes_per_device: int = 0  # in a decode step of one sequence
     prefill_temp_bytes_per_device: int = 0  # in the longest step
     cache_bytes_per_device: int = 0

@@ -33,7 +33,7 @@ class Gpu(Chip):
     kind: str
     capability: str
     multiprocessors: int
-    shared_memory: int  # bytes, less what the runtime keeps for itself a block
+    shared_memory: int  # bytes a block
 
 
 _FLAT = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
@@ -73,7 +73,8 @@ class Target:
         if isinstance(self.chip, Gpu):
             config = _describe(self.chip)
             return topologies.get_topology_desc(platform="cuda", target_config=config, topology=self.topology).devices
-        return topologies.get_topology_desc(f"{self.chip.name}:{self.topology}", "tpu").devices
+        host = {"chips_per_host_bounds": (1, 1, 1)} if self.count == 1 else {}  # the default host has four
+        return topologies.get_topology_desc(f"{self.chip.name}:{self.topology}", "tpu", **host).devices
 
 
 def sizes(chip: Tpu | Gpu) -> list[Target]:

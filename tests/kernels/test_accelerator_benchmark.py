@@ -27,7 +27,7 @@ def test_tiny_mode_needs_only_jax_and_flax_and_says_that_it_measures_nothing(tmp
     assert result.returncode == 0, result.stderr
     assert "no measurement of any hardware" in result.stdout
     counts = [result.stdout.count(text) for text in ("  ok\n", "% of bandwidth", "% of the matmul rate")]
-    assert counts == [2, 4, 2]
+    assert counts == [3, 4, 2]
 
 
 @pytest.mark.slow

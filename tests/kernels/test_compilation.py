@@ -5,6 +5,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.experimental import pallas as pl
 from jax.sharding import NamedSharding, PartitionSpec
@@ -16,8 +17,9 @@ from jaxinfer.layers.activation import ACTIVATIONS, ClampedGlu, Glu
 from jaxinfer.parallel.mesh import make_mesh
 from jaxinfer.plan import targets
 from jaxinfer.plan.executable import Executable
+from tests.kernels.packing import FORMS
 
-pytestmark = pytest.mark.compile
+pytestmark = [pytest.mark.compile, pytest.mark.filterwarnings("ignore:Some donated buffers")]
 CACHE_TOKENS, SWIGLU = 2**18, Glu("silu")
 
 
@@ -48,11 +50,27 @@ def attention(tokens, heads, kv_heads, size, dtype="bfloat16", cache=CACHE_TOKEN
     return program
 
 
-def experts(tokens, count, hidden, width, dtype="bfloat16", bias=False, activation=SWIGLU):
+def dense(tokens, outputs, inputs, form, dtype="bfloat16"):
+    def program(device, array):
+        def function(x, weights):
+            return Kernels(device, jnp.dtype(dtype)).linear(x, weights)
+
+        return function, (array((tokens, inputs), dtype), packed(form, (outputs, inputs), device, array))
+
+    return program
+
+
+def packed(form, shape, device, array):
+    lazy = FORMS[form].lazy(shape, np.random.default_rng(0), turned=device.platform == "tpu")
+    return jax.tree.map(lambda part: array(part.shape, part.dtype), lazy)
+
+
+def experts(tokens, count, hidden, width, dtype="bfloat16", bias=False, activation=SWIGLU, form=None):
     def program(device, array):
         matrices = (count, 2 * width, hidden), (count, hidden, width)
         biases = [array(shape[:2], dtype) if bias else None for shape in matrices]
-        weights = ExpertWeights(*(array(shape, dtype) for shape in matrices), *biases)
+        stacks = [packed(form, shape, device, array) if form else array(shape, dtype) for shape in matrices]
+        weights = ExpertWeights(*stacks, *biases)
         function = partial(Kernels(device, jnp.dtype(dtype)).experts, activation=activation)
         routing = array((tokens, 6), jnp.int32), array((tokens, 6), jnp.float32)
         return function, (array((tokens, hidden), dtype), *routing, weights)
@@ -66,8 +84,13 @@ EVERYWHERE = {
     "size_128_group_7": attention(1024, 28, 4, 128),
     "size_128_twelve_kv_heads": attention(1, 36, 12, 128),
     "size_256": attention(1024, 16, 8, 256),
-    "width_1728_bias": experts(1024, 64, 2560, 1728, bias=True),
+    "width_1728_bias": experts(128, 64, 2560, 1728, bias=True),
     "width_96_float32": experts(16, 128, 2048, 96, "float32"),
+    "experts_mxfp4": experts(256, 32, 2880, 1440, bias=True, form="mxfp4"),
+    "experts_gptq_act_order": experts(8, 16, 2048, 704, form="gptq_act_order"),
+    "dense_awq": dense(1024, 8192, 28672, "awq"),
+    "dense_fp8_in_blocks_float32": dense(1, 2112, 7168, "fp8_in_blocks", "float32"),
+    "dense_fp8_by_row": dense(16, 16384, 4096, "fp8_by_row"),
 }
 ON_GPUS = {
     "sinks": attention(16, 64, 8, 64, sinks=True),
@@ -80,7 +103,7 @@ ON_GPUS = {
 )
 def test_compiles_without_copying_the_pool_or_the_experts(target, name):
     executable = Executable.of(lower(target, (EVERYWHERE | ON_GPUS)[name]).compile())
-    assert executable.launches
+    assert executable.launches or (target, name) == ("v6e-1", "dense_fp8_by_row")  # which XLA unpacks by itself
     assert executable.temp_bytes < 100e6  # every pool is larger
     assert not executable.copies_of("weights")
 

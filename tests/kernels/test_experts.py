@@ -14,6 +14,7 @@ from jaxinfer.kernels.experts import gpu, tpu, xla
 from jaxinfer.kernels.experts.weights import ExpertWeights
 from jaxinfer.layers.activation import Glu
 from tests.kernels.interpreters import jit
+from tests.kernels.packing import FORMS
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 BACKENDS = {"xla": xla, "gpu": gpu, "tpu": tpu}
@@ -31,17 +32,22 @@ class Case:
     dtype: str = "float32"
     bias: bool = False
     activation: str = "silu"
+    form: str | None = None  # of packed weights
 
 
 CASES = {
     "one_token": Case(1, 4, 8, 64, 768, "bfloat16"),
     "width_96_with_bias": Case(37, 3, 6, 128, 96, bias=True),
     "many_tiles_an_expert": Case(300, 2, 4, 40, 24, "bfloat16"),
+    "int8": Case(70, 2, 4, 72, 40, form="int8"),
+    "int4_one_token": Case(1, 2, 4, 544, 48, form="int4"),
 }
 SLOW_CASES = {
     "exact_gelu": Case(9, 2, 4, 32, 48, bias=True, activation="gelu"),
     "width_1728": Case(5, 2, 3, 2100, 1728),
     "width_1728_bfloat16": Case(70, 6, 8, 256, 1728, "bfloat16"),
+    "mxfp4_with_bias": Case(40, 4, 8, 96, 160, "bfloat16", bias=True, form="mxfp4"),
+    "gptq_act_order": Case(9, 2, 4, 80, 40, bias=True, form="gptq_act_order"),
 }
 
 
@@ -86,7 +92,11 @@ def test_equals_a_naive_loop_and_ignores_unchosen_experts_and_padding(backend, c
         *(random(*shape, scale=shape[2] ** -0.5) for shape in matrices),
         *(random(*shape[:2]) if case.bias else None for shape in matrices),
     )
-    assert backend.unsupported(weights) is None
+    stored = jax.tree.map(lambda stack: stack.astype(dtype), weights)
+    if case.form:
+        packed, floats = zip(*(FORMS[case.form].random(shape, rng, backend is tpu) for shape in matrices), strict=True)
+        stored, weights = ExpertWeights(*packed, *stored[2:]), ExpertWeights(*floats, *weights[2:])
+    assert backend.unsupported(stored) is None
     run = jit(
         partial(backend.experts, activation=Glu(case.activation), device=SimpleNamespace(platform="cpu", core_count=4))
     )
@@ -95,9 +105,10 @@ def test_equals_a_naive_loop_and_ignores_unchosen_experts_and_padding(backend, c
         x, gates = random(case.tokens, case.hidden), rng.dirichlet(np.ones(case.k), case.tokens).astype(np.float32)
         if case.tokens > 1:
             x[-1], gates[-1], chosen[-1] = np.nan, np.nan, -1
-        poisoned = jax.tree.map(lambda stack: stack.astype(dtype), weights)
+        poisoned = jax.tree.map(np.copy, stored)
         for stack in jax.tree.leaves(poisoned):
-            stack[~np.isin(np.arange(case.experts), chosen)] = np.nan
+            if jnp.issubdtype(stack.dtype, jnp.floating):
+                stack[~np.isin(np.arange(case.experts), chosen)] = np.nan
         out = run(x.astype(dtype), chosen, gates, poisoned)
         assert out.dtype == dtype
         expected = naive(x, chosen, gates, weights, case.activation)

@@ -11,33 +11,38 @@ from jaxinfer.engine.options import EngineOptions
 from jaxinfer.engine.step import Step
 from jaxinfer.models import read_config
 from jaxinfer.plan import planner, targets
+from jaxinfer.plan.executable import Executable
 
 pytestmark = pytest.mark.compile
 
 PROOFS = [
-    ("llama-3.1-8b", "v6e:2x4"),
-    ("llama-3.1-8b", "h100"),
-    ("llama-3.1-8b", "rtx4090"),
-    ("qwen3-30b-a3b", "v6e:2x4"),
-    ("qwen3-30b-a3b", "h100"),
-    ("xverse-moe-a4.2b", "v6e:2x4"),
-    ("xverse-moe-a4.2b", "h100"),
-    ("xverse-moe-a36b", "v5e-64"),
+    "llama-3.1-8b v6e:2x4",
+    "llama-3.1-8b h100",
+    "llama-3.1-8b rtx4090",
+    "qwen3-30b-a3b v6e:2x4",
+    "qwen3-30b-a3b h100",
+    "qwen3-30b-a3b rtx4090 int4",
+    "xverse-moe-a4.2b v6e:2x4",
+    "xverse-moe-a4.2b v6e:2x4 int8",
+    "xverse-moe-a4.2b h100",
+    "xverse-moe-a4.2b h100 int8",
+    "xverse-moe-a36b v5e-64",
 ]
 
 
 class Proof:
-    def __init__(self, folder, name, target):
+    def __init__(self, folder, name, target, quantize=None):
         self.config, self.target = read_config(write_config(folder, name)), targets.parse(target)
-        blueprint = planner.draw(self.config, self.target, EngineOptions())
+        self.quantize = quantize
+        blueprint = planner.draw(self.config, self.target, EngineOptions(quantize=quantize))
         self.compiled = planner.compile_steps(blueprint)
         self.plan = planner.summarise(blueprint, self.target, self.compiled)
         self.on_gpu = isinstance(self.target.chip, targets.Gpu)
 
 
-@pytest.fixture(scope="module", params=PROOFS, ids="-on-".join)
+@pytest.fixture(scope="module", params=PROOFS, ids=lambda proof: proof.replace(" ", "-"))
 def proof(request, tmp_path_factory):
-    return Proof(tmp_path_factory.mktemp("model"), *request.param)
+    return Proof(tmp_path_factory.mktemp("model"), *request.param.split())
 
 
 def test_it_fits_with_room_for_the_longest_step(proof):
@@ -48,15 +53,14 @@ def test_it_fits_with_room_for_the_longest_step(proof):
 
 def test_every_layer_launches_the_tuned_kernels(proof):
     layers, backend = proof.config.layers, "gpu" if proof.on_gpu else "tpu"
-    attention, matmul = (
-        ("paged_attention", "grouped_matmul") if proof.on_gpu else ("ragged_paged_attention_kernel", "gmm")
-    )
-    decode, prefill = (
-        Counter(launch.name for launch in each.launches) for each in (proof.compiled.forward, proof.compiled.prefill)
-    )
+    attention = "paged_attention" if proof.on_gpu else "ragged_paged_attention_kernel"
     assert proof.plan.kernels == {"attention": backend, "experts": backend}
-    assert (decode[attention], decode[matmul]) == (layers, 2 * layers if proof.config.experts else 0)
-    assert prefill[attention] and prefill[matmul] == (2 * prefill[attention] if proof.config.experts else 0)
+    for executable, count in ((proof.compiled.forward, layers), (proof.compiled.prefill, 2)):
+        launches = Counter(launch.name for launch in executable.launches)
+        floats = launches["grouped_matmul"] + launches["gmm"]
+        assert launches[attention] == count
+        assert floats == (2 * count if proof.config.experts and not proof.quantize else 0)
+        assert launches["packed_matmul"] >= (2 * count if proof.quantize else 0)
 
 
 def test_the_pool_is_updated_in_place(proof):
@@ -73,6 +77,18 @@ def test_no_weight_is_copied_transposed_or_gathered(proof):
     assert proof.compiled.head.copies_of("params") == []
 
 
+def test_no_array_of_floats_is_as_large_as_a_stack_of_packed_experts(proof):
+    if not proof.quantize:
+        pytest.skip("the experts are floats")
+    arguments = [each for each in proof.compiled.forward.entry if each.op == "parameter"]
+    codes = [each for each in arguments if re.search("experts.*codes", each.source)]
+    assert len(codes) == 2 * proof.config.layers and all(each.shape.startswith("s8") for each in codes)
+    pool, smallest = next(each.size for each in arguments if "pools" in each.source), min(each.size for each in codes)
+    made = [each for each in proof.compiled.forward.entry if each.op != "parameter" and each.size != pool]
+    assert not [each.name for each in made if re.match("b?f(16|32)", each.shape) and each.size >= smallest]
+    assert proof.plan.temp_bytes_per_device < smallest
+
+
 def test_a_layer_has_two_all_reduces_and_no_other_collective(proof):
     sharded = proof.plan.mesh["expert"] * proof.plan.mesh["tensor"] > 1
     assert sharded == (proof.target.count > 1)
@@ -86,6 +102,16 @@ def test_gpu_kernels_fill_the_card_at_batch_1(proof):
         pytest.skip("a TPU's grid is a loop")
     sizes = {launch.blocks for launch in proof.compiled.forward.launches if launch.name != "merge_attention"}
     assert min(sizes) >= proof.target.chip.multiprocessors
+
+
+def test_a_tpu_does_not_fetch_a_small_pool_or_unchosen_experts_onto_the_chip(tmp_path):
+    """Left alone, XLA copies any operand that fits into on-chip memory, `S(1)`, however little of it a kernel reads."""
+    config = read_config(write_config(tmp_path, "qwen3-30b-a3b", num_hidden_layers=2))
+    step = Step(planner.draw(config, targets.parse("v6e-8"), EngineOptions(kv_cache_tokens=2**17)))
+    with jax.sharding.use_abstract_mesh(step.mesh.abstract_mesh):
+        executable = Executable.of(step.forward.lower(*step.abstract_inputs(1)).compile())
+    on_chip = [each.size for each in executable.entry if "S(1)" in each.shape]
+    assert 0 < max(on_chip) < 2**24  # a pool has 2**25 elements, and each stack of experts more
 
 
 @pytest.mark.parametrize(

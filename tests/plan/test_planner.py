@@ -31,7 +31,7 @@ def test_a_model_too_large_is_told_what_would_fit(tmp_path):
     assert not result.fits and result.kv_cache_tokens == 0
     assert result.weights_bytes_per_device == pytest.approx(2 * 30.5e9, rel=0.01)
     assert result.decode_floor_ms == pytest.approx(2 * (3.35e9 - 151936 * 2048) / 1008e6, rel=0.02)  # 3.35B active
-    assert {"--target rtx4090x4", "--target a100", "--target h100"} <= set(result.alternatives)
+    assert result.alternatives == ("--quantize int4", "--target rtx4090x4", "--target a100", "--target h100")
     assert all(text in str(result) for text in ("Does not fit on rtx4090", "61.1 GB", "--target h100"))
 
 

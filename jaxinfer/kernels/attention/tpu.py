@@ -15,8 +15,8 @@ from jaxtyping import Array, Float
 
 from jaxinfer.errors import InvalidOption
 from jaxinfer.kernels.attention.layout import AttentionSpec, Layout
+from jaxinfer.kernels.mosaic import LANES, in_hbm
 
-LANES = 128
 TABLE_ENTRIES = 192 * 1024  # the page table lives in 1 MiB of scalar memory, beside the kernel's other scalars
 BLOCK_BYTES = 2 * 1024 * 1024  # of keys and values read at a time
 
@@ -84,7 +84,7 @@ def attend(
     with jax.default_matmul_precision("highest" if pool.dtype == jnp.float32 else "default"):
         out = ragged_paged_attention(
             _pack_queries(q.astype(pool.dtype), spec, packing),
-            pool,
+            in_hbm(pool, device),
             visited.lengths,
             visited.pages,
             visited.starts,

@@ -1,0 +1,1 @@
+"""Grouped and packed matmuls for accelerators, which the experts and the quantised dense layers share."""
