@@ -11,6 +11,7 @@ import pytest
 from scipy.special import expit, ndtr
 
 from jaxinfer.kernels.experts import gpu, tpu, xla
+from jaxinfer.kernels.experts.assignments import argsort
 from jaxinfer.kernels.experts.weights import ExpertWeights
 from jaxinfer.layers.activation import Glu
 from tests.kernels.interpreters import jit
@@ -114,3 +115,9 @@ def test_equals_a_naive_loop_and_ignores_unchosen_experts_and_padding(backend, c
         expected = naive(x, chosen, gates, weights, case.activation)
         assert np.isfinite(expected).all()
         np.testing.assert_allclose(out.astype(np.float32), expected, atol=TOLERANCE[case.dtype], rtol=0, err_msg=name)
+
+
+@pytest.mark.parametrize("bound", [9, 2**25, 2**25 + 1, 2**30])
+def test_argsort_is_stable_whether_or_not_an_index_fits_beside_a_value(bound):
+    values = np.random.default_rng(0).choice([0, bound // 2, bound - 1], 50).astype(np.int32)
+    np.testing.assert_array_equal(jit(partial(argsort, bound=bound))(values), np.argsort(values, kind="stable"))

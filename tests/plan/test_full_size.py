@@ -40,7 +40,10 @@ class Proof:
         self.on_gpu = isinstance(self.target.chip, targets.Gpu)
 
 
-@pytest.fixture(scope="module", params=PROOFS, ids=lambda proof: proof.replace(" ", "-"))
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=pytest.mark.xdist_group(name), id=name.replace(" ", "-")) for name in PROOFS],
+)
 def proof(request, tmp_path_factory):
     return Proof(tmp_path_factory.mktemp("model"), *request.param.split())
 

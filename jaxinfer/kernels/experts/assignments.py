@@ -1,6 +1,7 @@
 """Assignment `token * k + choice` sends a token to an expert. Sorted by expert, they make a grouped matmul."""
 
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float, Int
 
 
@@ -14,15 +15,23 @@ def sort_by_expert(
     """The assignments in order of expert, and where each expert's run starts. Other devices' come after the last."""
     expert = jnp.where(is_local(chosen, experts), chosen, experts).reshape(-1)
     starts = (expert < jnp.arange(experts + 1)[:, None]).sum(axis=1, dtype=jnp.int32)
-    return jnp.argsort(expert), starts
+    return argsort(expert, experts + 1), starts
+
+
+def argsort(values: Int[Array, " count"], bound: int) -> Int[Array, " count"]:
+    """Of values below `bound`. Sorting one array, with the index in its low bits, compiles far faster for a TPU."""
+    size = pl.next_power_of_2(len(values))
+    if bound * size > 2**31:
+        return jnp.argsort(values)
+    return jnp.sort(values * size + jnp.arange(len(values)), stable=False) & (size - 1)
 
 
 def combine(
-    outputs: Float[Array, "tokens*k hidden"],
+    outputs: Float[Array, "k tokens hidden"],
     chosen: Int[Array, "tokens k"],
     gates: Float[Array, "tokens k"],
     experts: int,
 ) -> Float[Array, "tokens hidden"]:
     """Each token's weighted sum, in float32. Rows that are not local were never written, and may hold anything."""
-    weighted = outputs.reshape(*chosen.shape, -1).astype(jnp.float32) * gates[..., None]
-    return jnp.where(is_local(chosen, experts)[..., None], weighted, 0).sum(axis=1)
+    weighted = outputs.astype(jnp.float32) * gates.T[..., None]
+    return jnp.where(is_local(chosen, experts).T[..., None], weighted, 0).sum(axis=0)

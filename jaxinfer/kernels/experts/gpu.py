@@ -41,7 +41,8 @@ def experts(
         return grouped(x, weight, bias, activation, groups, device)
 
     hidden = matmul(x, weights.gate_up, weights.gate_up_bias, activation)
-    return combine(matmul(hidden, weights.down, weights.down_bias, None), chosen, gates, count).astype(x.dtype)
+    outputs = matmul(hidden, weights.down, weights.down_bias, None).reshape(*chosen.shape, -1)
+    return combine(outputs.swapaxes(0, 1), chosen, gates, count).astype(x.dtype)
 
 
 def _group_by_expert(chosen: Int[Array, "tokens k"], count: int) -> Groups:

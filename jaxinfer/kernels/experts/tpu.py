@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from jaxinfer_convert.quantized.packed import Packed
 from jaxtyping import Array, Float, Int
 
-from jaxinfer.kernels.experts.assignments import combine, sort_by_expert
+from jaxinfer.kernels.experts.assignments import argsort, combine, sort_by_expert
 from jaxinfer.kernels.experts.weights import Activation, ExpertWeights
 from jaxinfer.kernels.matmul.tpu import grouped, tile_height
 
@@ -41,4 +41,5 @@ def experts(
     gate_up = matmul(x[padded // chosen.shape[1]], weights.gate_up, weights.gate_up_bias, jnp.float32)
     hidden = activation(*jnp.split(gate_up, 2, axis=1)).astype(x.dtype)
     outputs = matmul(hidden, weights.down, weights.down_bias, x.dtype)
-    return combine(outputs[jnp.argsort(order)], chosen, gates, count).astype(x.dtype)
+    places = argsort(order, chosen.size).reshape(chosen.shape)
+    return combine(outputs[places.T], chosen, gates, count).astype(x.dtype)
