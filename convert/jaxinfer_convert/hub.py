@@ -3,6 +3,7 @@
 import glob
 import logging
 import os
+import warnings
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -74,6 +75,7 @@ def _download_model(repo: str, progress: bool, weights: bool) -> Path:
 
 def _download(repo: str, revision: str | None, patterns: list[str], progress: bool) -> Path:
     """Fetch the matching files. When the hub cannot be reached, this gives what the local cache has."""
+    warnings.filterwarnings("ignore", "IProgress not found")  # in a notebook without widgets, the bars are text
     from huggingface_hub import errors, snapshot_download, utils  # slow to import, and a folder does not need it
 
     logging.getLogger(snapshot_download.__module__).addFilter(_is_news)

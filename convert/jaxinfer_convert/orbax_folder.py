@@ -8,6 +8,7 @@ A quantised weight is a subtree of `codes`, `scales`, `groups` and perhaps `zero
 """
 
 import json
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -123,6 +124,8 @@ def write_converted(
     """Write the weights, holding one array in memory at a time, and the manifest, which `notes` join."""
     import orbax.checkpoint as ocp  # slow to import, and reading does not need it
 
+    logging.getLogger("absl").addFilter(_is_news)
+
     class Streaming(ocp.type_handlers.NumpyHandler):
         """Orbax hands over all leaves at once. To whoever restores them, they are ordinary NumPy arrays."""
 
@@ -152,6 +155,11 @@ def write_converted(
         checkpointer.save(folder.absolute() / ORBAX_FOLDER, tree)
     entries = {name: _entry(tensor) for name, tensor in tensors.items()}
     (folder / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, **notes, "tensors": entries}) + "\n")
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax warns that the checkpoint has no JAX arrays and no OCDBT files, both of which are intended."""
+    return not any(text in str(record.msg) for text in ("No jax.Array in", "Skipping merge of OCDBT"))
 
 
 def _entry(tensor: Tensor) -> dict[str, object]:

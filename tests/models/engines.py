@@ -13,10 +13,10 @@ from jaxinfer.sampling import SamplingParams
 TOLERANCE = 2e-3
 
 
-def load(folder, ep=1, tp=1):
+def load(folder, ep=1, tp=1, step=8, **options):
     """Steps of 8 tokens keep the compilations few, and make most of a prompt attend to the cache."""
-    options = EngineOptions(dtype="float32", ep=ep, tp=tp, dp=1, max_num_seqs=1, max_step_tokens=8, max_model_len=64)
-    return closing(Engine.load(folder, options))
+    sizes = {"ep": ep, "tp": tp, "dp": 1, "max_num_seqs": 1, "max_step_tokens": step, "max_model_len": 64}
+    return closing(Engine.load(folder, EngineOptions(**{"dtype": "float32"} | sizes | options)))
 
 
 def generate(engine, prompt, count, images=()):
@@ -30,7 +30,11 @@ def generate(engine, prompt, count, images=()):
         yield update
 
 
-def assert_matches(engine, expected):
-    np.testing.assert_allclose(engine.logits(expected.prompt), expected.logits, atol=TOLERANCE, rtol=0)
-    updates = generate(engine, expected.prompt, len(expected.continuation))
-    assert [update.token for update in updates] == expected.continuation
+def assert_matches(folder, expected, ep=1, tp=1, **options):
+    """Every logit, in chunked prefill and then in steps of one token, which are decode. No sampler is compiled."""
+    known = len(expected.prompt)
+    for step in (8, 1):
+        with load(folder, ep, tp, step, **options) as engine:
+            logits = engine.logits(expected.prompt + expected.continuation)
+        np.testing.assert_allclose(logits[:known], expected.logits, atol=TOLERANCE, rtol=0)
+        assert logits[known - 1 : -1].argmax(axis=1).tolist() == expected.continuation

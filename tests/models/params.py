@@ -7,10 +7,11 @@ from jax.sharding import AbstractMesh
 
 from jaxinfer.kernels import Kernels
 from jaxinfer.models import Decoder, abstract_weights, open_weights, read_config
+from jaxinfer.models.quantization import with_quantizer
 
 
-def build(folder, ep=1, tp=1, dtype=np.float32, abstract=False):
-    config = read_config(folder)
+def build(folder, ep=1, tp=1, dtype=np.float32, abstract=False, quantize=None, quantize_skip=()):
+    config = with_quantizer(read_config(folder), quantize, quantize_skip)
     weights = abstract_weights(config) if abstract else open_weights(folder, config)
     return Decoder(config, weights, AbstractMesh((ep, tp), ("expert", "tensor")), Kernels(jax.devices()[0], dtype))
 
@@ -25,8 +26,9 @@ def loaded(module):
     return nnx.merge(graph, jax.tree.map(lambda lazy: jax.numpy.asarray(lazy.read()), state))
 
 
-def assert_same_params(folder, other, ep=1, tp=1):
-    ours, theirs = lazy_params(build(folder, ep, tp)), lazy_params(build(other, ep, tp))
+def assert_same_params(folder, other, ep=1, tp=1, **options):
+    """`options` apply to `other` alone."""
+    ours, theirs = lazy_params(build(folder, ep, tp)), lazy_params(build(other, ep, tp, **options))
     assert ours.keys() == theirs.keys()
     for name, lazy in ours.items():
         np.testing.assert_array_equal(lazy.read(), theirs[name].read(), err_msg=name)

@@ -11,12 +11,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from jaxinfer_convert import CheckpointError, read_json, resolve
+from jaxinfer_serving.cli.commands import build_parser
 
+from jaxinfer.errors import InvalidOption
 from jaxinfer.models import read_config
 from jaxinfer.models.convert import convert
-from tests.models.engines import assert_matches, generate, load
+from tests.models.engines import assert_matches, load
 from tests.models.params import assert_same_params, build, lazy_params
-from tests.reference import real, tiny
+from tests.reference import real, tiny, tiny_quantized
 
 
 @pytest.fixture(scope="module")
@@ -41,8 +43,7 @@ def contents(folder):
 
 def test_converted_model_runs_on_another_mesh(converted):
     assert (converted / "tokenizer.json").exists()
-    with load(converted, ep=2, tp=2) as engine:
-        assert_matches(engine, tiny.expected("granitemoe"))
+    assert_matches(converted, tiny.expected("granitemoe"), ep=2, tp=2)
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "yi_vl"])
@@ -53,6 +54,33 @@ def test_converted_model_has_the_config_params_and_paths_of_its_source(name, tmp
     assert_same_params(out, source, ep=2, tp=2)
     ours, theirs = ([lazy.paths for lazy in lazy_params(build(folder)).values()] for folder in (out, source))
     assert ours == theirs
+
+
+@pytest.mark.parametrize("name", ["int8", "int4", "gptq", "mxfp4", "fp8_block"])
+def test_quantised_model_is_converted_without_changing_a_code(name, tmp_path):
+    source, out, options = tiny_quantized.checkpoint(name), tmp_path / "out", tiny_quantized.CASES[name].options or {}
+    convert(source, out, **options)
+    assert_same_params(out, source, ep=2, tp=2, **options)
+    with pytest.raises(InvalidOption, match="quantised already"):
+        build(out, quantize="int8", quantize_skip=("lm_head",))
+
+
+def test_command_stores_int4_two_codes_a_byte_where_plain_orbax_finds_them(tmp_path, capsys):
+    import orbax.checkpoint as ocp
+
+    source = str(tiny.checkpoint("llama"))
+    command = ["convert", source, str(tmp_path / "out"), "--quantize", "int4", "--quantize-skip", "self_attn"]
+    for flags in (["--dry-run"], []):
+        args = build_parser().parse_args(command + flags)
+        args.run(args)
+    assert "-> layers.0.mlp.up.weight [50, 64] int4 in groups of 32\n" in capsys.readouterr().out
+    layer = ocp.StandardCheckpointer().restore(tmp_path / "out" / "weights")["layers"]["0"]
+    assert layer["attention"]["q"]["weight"].dtype == np.float32
+    up = layer["mlp"]["up"]["weight"]
+    codes = np.stack([up["codes"] & 15, up["codes"] >> 4], axis=-1).reshape(50, 64) - np.float32(8)
+    weight = codes * up["scales"].astype(np.float32)[:, up["groups"]]
+    original = tiny.tensors("llama")["model.layers.0.mlp.up_proj.weight"]
+    assert np.linalg.norm(weight - original) < 0.1 * np.linalg.norm(original)
 
 
 def test_plain_orbax_restores_unpadded_weights_in_their_own_type(converted):
@@ -140,10 +168,14 @@ def test_killed_conversion_leaves_no_checkpoint_and_can_be_run_again(tmp_path):
     assert_same_params(tmp_path / "out", tiny.checkpoint("llama"))
 
 
-def test_folder_in_format_version_1_still_loads(tmp_path):
-    """The fixture was converted once from the checkpoint that this test rebuilds. Never regenerate it."""
-    fixture = Path(__file__).parent / "format_1"
-    assert_same_params(fixture, smallest_mixtral(tmp_path, read_json(fixture / "config.json")), ep=2, tp=2)
+@pytest.mark.parametrize(
+    ("name", "options"), [("float", {}), ("int4", {"quantize": "int4", "quantize_skip": ("self_attn",)})]
+)
+def test_folder_in_format_version_1_still_loads(name, options, tmp_path):
+    """Each fixture was converted once from the checkpoint that this test rebuilds. Never regenerate them."""
+    fixture = Path(__file__).parent / "format_1" / name
+    source = smallest_mixtral(tmp_path, read_json(fixture / "config.json"))
+    assert_same_params(fixture, source, ep=2, tp=2, **options)
 
 
 def smallest_mixtral(folder, config):
@@ -174,5 +206,6 @@ def test_granite_converted_gives_the_tokens_of_transformers_on_another_mesh(tmp_
     convert(real.GRANITE, tmp_path / "out")
     case = real.cases(real.GRANITE)[0]
     with load(tmp_path / "out", ep=2, tp=2) as engine:
-        assert [update.token for update in generate(engine, case.prompt, 16)] == case.continuation
+        logits = engine.logits(case.prompt + case.continuation)
+    assert logits[len(case.prompt) - 1 : -1].argmax(axis=1).tolist() == case.continuation
     shutil.rmtree(tmp_path / "out")

@@ -21,8 +21,7 @@ def meshes():
 
 @pytest.mark.parametrize(("name", "ep", "tp"), list(meshes()))
 def test_family_matches_transformers(name, ep, tp):
-    with load(tiny.checkpoint(name), ep, tp) as engine:
-        assert_matches(engine, tiny.expected(name))
+    assert_matches(tiny.checkpoint(name), tiny.expected(name), ep, tp)
 
 
 @pytest.mark.parametrize("tp", [1, pytest.param(4, marks=pytest.mark.slow)])

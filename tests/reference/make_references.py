@@ -1,6 +1,6 @@
-"""Regenerate every committed output of torch and transformers 5.27. Run it from the repository's root:
+"""Regenerate every committed output of torch and transformers 5.27. With ml_dtypes too, from the repository's root:
 
-python -m tests.reference.make_references [tiny] [pickles] [real] [text]
+python -m tests.reference.make_references [tiny] [quantized] [pickles] [real] [text]
 """
 
 import json
@@ -14,7 +14,8 @@ import transformers
 from safetensors.numpy import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, CLIPVisionConfig, CLIPVisionModel
 
-from tests.reference import real, tiny
+from tests.reference import make_quantized as oracles
+from tests.reference import real, tiny, tiny_quantized
 from tests.reference.tiny_configs import CONFIGS, TOWER
 from tests.text import references as text
 
@@ -166,6 +167,26 @@ def make_tiny():
         print(name, "seed", seed, outputs[name]["continuation"])
 
 
+def make_quantized():
+    for name, case in tiny_quantized.CASES.items():
+        config = {key: value for key, value in case.config.items() if key != "quantization_config"}
+        with tempfile.TemporaryDirectory() as scratch:
+            shapes = describe(config, Path(scratch))["shapes"]
+            for seed in range(20):
+                weights = oracles.float_weights(case, shapes, seed)
+                prompt = np.random.RandomState(seed).randint(config["vocab_size"], size=PROMPT_LENGTH)
+                model = load_tiny(config, weights, Path(scratch) / str(seed))
+                if (outputs := run_tiny(model, prompt)) and every_parameter_matters(model, prompt):
+                    break
+            else:
+                raise RuntimeError(f"no seed gives {name} a clear, varied continuation and a use for every weight")
+        checksums = {key: tiny_quantized.checksum(weights[key]) for key in shapes if case.format(key)}
+        entry = {"shapes": shapes, "seed": seed, "checksums": checksums}
+        (tiny.DATA / f"{name}.json").write_text(json.dumps(entry, separators=(",", ":")) + "\n")
+        np.savez_compressed(tiny.DATA / f"{name}.npz", **outputs)
+        print(name, "seed", seed, outputs["continuation"])
+
+
 def make_pickles():
     """A file as `torch.save` writes it, whose values a test can restate."""
     base = torch.arange(24.0).reshape(4, 6)
@@ -216,7 +237,13 @@ def make_real():
 
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
-    parts = {"tiny": make_tiny, "pickles": make_pickles, "real": make_real, "text": text.make}
+    parts = {
+        "tiny": make_tiny,
+        "quantized": make_quantized,
+        "pickles": make_pickles,
+        "real": make_real,
+        "text": text.make,
+    }
     with torch.no_grad():
         for part in sys.argv[1:] or parts:
             parts[part]()

@@ -41,9 +41,14 @@ class ExpectedWithImage(Expected):
 @cache
 def checkpoint(name):
     """A Hugging Face folder that the whole process shares: copy it before changing it."""
+    return write_checkpoint(scratch() / name, name, manifest(name))
+
+
+@cache
+def scratch():
     folder = Path(tempfile.mkdtemp(prefix="jaxinfer-tiny-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return write_checkpoint(folder / name, name, manifest(name))
+    return folder
 
 
 def expected(name):
@@ -74,7 +79,7 @@ def tensors(name):
 def write_folder(folder, config, weights):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    save_file({name: np.ascontiguousarray(value) for name, value in weights.items()}, folder / "model.safetensors")
+    save_file({name: np.array(value, order="C") for name, value in weights.items()}, folder / "model.safetensors")
     return folder
 
 
