@@ -79,7 +79,10 @@ class FakeEngine:
             self.steps += 1
             for run in runs:
                 if run in self.live:
-                    update = next(run[0])
+                    try:
+                        update = next(run[0])
+                    except Exception as error:  # as in the real engine, a constraint that raises fails its request
+                        update = Update(run[1], error=error)
                     if update.finish_reason or update.error:
                         self.live.discard(run)
                     run[2](update)

@@ -14,7 +14,7 @@ from jaxinfer.text.grammar import compiler
 from jaxinfer.text.parsing.calls import write_calls
 from jaxinfer.text.parsing.formats import HARMONY_STOPS, HARMONY_TOKENS, REASONING_FORMATS, TOOL_FORMATS
 from tests.text.asking import calls_of, chat, chat_request, complete, tool
-from tests.text.tiny_tokenizer import END, MARKERS, THINKING_TEMPLATE
+from tests.text.tiny_tokenizer import MARKERS, THINKING_TEMPLATE
 
 NUMBER = {"type": "integer", "minimum": 0, "maximum": 99}
 POINT = {"type": "object", "properties": {"x": NUMBER}, "required": ["x"], "additionalProperties": False}
@@ -22,7 +22,7 @@ ANY = {"type": "any_text"}
 
 
 def accepts(pipeline, text, **body):
-    tokens = [*pipeline.tokenize(text), END]
+    tokens = [*pipeline.tokenize(text), min(pipeline.model.end_ids)]
     return chat(pipeline, tokens, max_tokens=len(tokens), **body).token_ids == tokens
 
 
@@ -52,7 +52,11 @@ class Home(pydantic.BaseModel):
     pet: Cat | Dog = pydantic.Field(discriminator="kind")
 
 
-LEGACY = {"type": "structural_tag", "structures": [{"begin": "<f=a>", "schema": POINT, "end": "</f>"}], "triggers": ["<f="]}
+LEGACY = {
+    "type": "structural_tag",
+    "structures": [{"begin": "<f=a>", "schema": POINT, "end": "</f>"}],
+    "triggers": ["<f="],
+}
 A, B = '<f=a>{"x": 1}</f>', '<f=b>{"x": 2}</f>'
 TAGS = [tag("<f=a>"), tag("<f=b>")]
 XML_SCHEMA = {
@@ -63,7 +67,11 @@ XML_SCHEMA = {
 # request, accepted texts, refused texts
 LANGUAGES = [
     ({"response_format": {"type": "text"}}, ["anything"], []),
-    ({"response_format": {"type": "json_object"}}, ["{}", '{\n    "a": [1, "é"]\n}'], ["[]", "{", "{} ", "{" + " " * 40 + "}"]),
+    (
+        {"response_format": {"type": "json_object"}},
+        ["{}", '{\n    "a": [1, "é"]\n}'],
+        ["[]", "{", "{} ", "{" + " " * 40 + "}"],
+    ),
     ({"json_schema": json.dumps(POINT)}, ['{"x": 7}'], ['{"x": 100}', "{}"]),
     ({"json_schema": {"type": "string", "x-guidance": {"lenient": True}}}, ['"a"'], ['"<|turn|>"']),
     (
@@ -79,7 +87,11 @@ LANGUAGES = [
     ({"response_format": LEGACY | {"at_least_one": True}}, [A, f"x{A}y"], ["", "x"]),
     (structure("triggered_tags", triggers=["<f="], tags=TAGS, stop_after_first=True), ["x", f"x{B}"], [f"{A}x", A + B]),
     (structure("tags_with_separator", tags=TAGS, separator=", "), ["", f"{B}, {A}"], [A + B, f"x{A}", f"{A}, "]),
-    (structure("tags_with_separator", tags=TAGS, separator="", at_least_one=True, stop_after_first=True), [A], ["", A + B]),
+    (
+        structure("tags_with_separator", tags=TAGS, separator="", at_least_one=True, stop_after_first=True),
+        [A],
+        ["", A + B],
+    ),
     (structure("or", elements=[const("a"), {"type": "regex", "pattern": "b+"}]), ["a", "bb"], ["ab"]),
     (structure("tag", **tag("<f>", ANY)), ["<f></f>", "<f>a\n</b></f>"], ["<f>a", "<f></f></f>"]),
     (structure("tag", **tag("<f>", {"type": "regex", "pattern": ".+"})), ["<f>a</f>"], ["<f></f>"]),
@@ -97,8 +109,15 @@ LANGUAGES = [
     ),
     (
         structure("tag", **tag("<f>", {"type": "qwen_xml_parameter", "json_schema": XML_SCHEMA}, "\n</f>")),
-        ["<f>\n<parameter=s>\na\nb\n</parameter>\n</f>", "<f><parameter=s>\n\n</parameter><parameter=n>\n7\n</parameter></f>"],
-        ["<f>\n</f>", "<f><parameter=s>\nabcd\n</parameter></f>", "<f><parameter=s>\n\n</parameter><parameter=e>\nq\n</parameter></f>"],
+        [
+            "<f>\n<parameter=s>\na\nb\n</parameter>\n</f>",
+            "<f><parameter=s>\n\n</parameter><parameter=n>\n7\n</parameter></f>",
+        ],
+        [
+            "<f>\n</f>",
+            "<f><parameter=s>\nabcd\n</parameter></f>",
+            "<f><parameter=s>\n\n</parameter><parameter=e>\nq\n</parameter></f>",
+        ],
     ),
 ]
 
@@ -142,7 +161,9 @@ def test_what_cannot_be_enforced_is_refused_in_one_line_and_harms_no_other_reque
 def test_a_grammar_that_outgrows_its_limits_midway_fails_alone(pipeline_with, monkeypatch):
     monkeypatch.setattr(compiler, "LLParserLimits", lambda **options: LLParserLimits(max_items_in_row=40, **options))
     pipeline = pipeline_with("a" * 200)
-    doomed, healthy = (pipeline.chat(chat_request(**body)) for body in ({"ebnf": 'root ::= root root | "a"'}, {"regex": "a+"}))
+    doomed, healthy = (
+        pipeline.chat(chat_request(**body)) for body in ({"ebnf": 'root ::= root root | "a"'}, {"regex": "a+"})
+    )
     with pytest.raises(InvalidRequest, match="ebnf cannot be enforced"):
         doomed.results()
     assert healthy.results()[0].text == "a" * 200
@@ -156,14 +177,22 @@ def test_end_tokens_that_are_ignored_do_not_derail_the_grammar(pipeline_with):
     assert complete(pipeline_with(), "a<|end|>a", regex="a+", ignore_eos=True, max_tokens=3).text == "aa"
 
 
+def tokens_of(name, markers):
+    """The tiny tokenizer's usual end token only ends a message of gpt-oss's."""
+    return (
+        {"special": [*markers, *HARMONY_STOPS], "eos": HARMONY_STOPS[0]} if name == "gpt-oss" else {"special": markers}
+    )
+
+
 def reasoner(pipeline_with, name, special):
-    markers = [*HARMONY_TOKENS, *HARMONY_STOPS] if name == "gpt-oss" else REASONING_FORMATS[name].markers
-    return pipeline_with(reasoning=name, special=markers if special else ())
+    return pipeline_with(reasoning=name, **tokens_of(name, REASONING_FORMATS[name].markers if special else ()))
 
 
 def thinking(name, thought, answer):
     format = REASONING_FORMATS[name]
-    before = "<|start|>assistant<|channel|>final<|message|>" if name == "gpt-oss" else "\n\n" + "".join(format.wrapper[:1])
+    before = (
+        "<|start|>assistant<|channel|>final<|message|>" if name == "gpt-oss" else "\n\n" + "".join(format.wrapper[:1])
+    )
     return format.starts[0] + thought + format.ends[0] + before + answer
 
 
@@ -199,7 +228,9 @@ def test_a_structural_tag_describes_the_reasoning_too(pipeline_with):
 def test_the_end_marker_is_forced_when_the_budget_is_spent(pipeline_with, name, body, special):
     pipeline, format = reasoner(pipeline_with, name, special), REASONING_FORMATS[name]
     budget = len(pipeline.tokenize(format.starts[0])) + 3
-    script = thinking(name, "aaa", "bb").replace(format.ends[0] + format.bridge, "a" * len(pipeline.tokenize(format.ends[0] + format.bridge)), 1)
+    script = thinking(name, "aaa", "bb").replace(
+        format.ends[0] + format.bridge, "a" * len(pipeline.tokenize(format.ends[0] + format.bridge)), 1
+    )
     script = script.replace("\n\n", "").replace("<response>", "")
     result = chat(pipeline, script, thinking_budget=budget, **body)
     assert (result.reasoning, result.text) == ("aaa", "bb")
@@ -209,7 +240,9 @@ def test_the_end_marker_is_forced_when_the_budget_is_spent(pipeline_with, name, 
     ("script", "budget", "reasoning", "text"),
     [("aaaaaaaab", 0, None, "b"), ("a</think>b", 4, "a", "b"), ("a</think>b</think>", 50, "a", "b</think>")],
 )
-def test_a_budget_of_nothing_or_one_that_ends_within_the_marker_or_is_not_reached(pipeline_with, script, budget, reasoning, text):
+def test_a_budget_of_nothing_or_one_that_ends_within_the_marker_or_is_not_reached(
+    pipeline_with, script, budget, reasoning, text
+):
     result = chat(pipeline_with(reasoning="deepseek-r1"), script, thinking_budget=budget)
     assert (result.reasoning, result.text) == (reasoning, text)
 
@@ -221,11 +254,14 @@ def test_a_budget_that_ends_within_a_character_still_leads_to_a_valid_answer(pip
 
 def tool_user(pipeline_with, name, special):
     markers = [*HARMONY_TOKENS] if name == "gpt-oss" else TOOL_FORMATS[name].syntaxes[0].markers
-    return pipeline_with(tools=name, special=markers if special else ())
+    return pipeline_with(tools=name, **tokens_of(name, markers if special else ()))
 
 
 def functions(strict=None):
-    return [tool("go", strict, n=NUMBER, way={"type": "string", "enum": ["up", "down"]}), tool("good", strict, ok={"type": "boolean"})]
+    return [
+        tool("go", strict, n=NUMBER, way={"type": "string", "enum": ["up", "down"]}),
+        tool("good", strict, ok={"type": "boolean"}),
+    ]
 
 
 GO, GOOD, WRONG = ("go", {"n": 3, "way": "up"}), ("good", {"ok": True}), ("go", {"n": 3, "way": "left"})
@@ -253,7 +289,11 @@ def test_valid_calls_pass_the_grammar_untouched_and_others_do_not(pipeline_with,
     for body in ({"tools": functions(), "tool_choice": "required"}, {"tools": functions(strict=True)}):
         assert accepts(pipeline, one, **body) and not accepts(pipeline, wrong, **body)
         assert accepts(pipeline, two, **body) == (name != "gpt-oss")
-        assert accepts(pipeline, f"Text. {one}", **body) == accepts(pipeline, "[1] {}", **body) == ("tool_choice" not in body)
+        assert (
+            accepts(pipeline, f"Text. {one}", **body)
+            == accepts(pipeline, "[1] {}", **body)
+            == ("tool_choice" not in body)
+        )
         if syntax.bare:
             assert accepts(pipeline, two.removeprefix(syntax.markers[0]), **body)
             assert not accepts(pipeline, wrong.removeprefix(syntax.markers[0]), **body)

@@ -18,7 +18,9 @@ from tests.text.tiny_tokenizer import BOS
 
 
 def vision(pad=True):
-    return SimpleNamespace(image_size=references.IMAGE_SIZE, mean=references.MEAN, std=references.STD, pad=pad, tokens=4)
+    return SimpleNamespace(
+        image_size=references.IMAGE_SIZE, mean=references.MEAN, std=references.STD, pad=pad, tokens=4
+    )
 
 
 def encoded(image, format="PNG", **options):
@@ -65,7 +67,13 @@ def test_pixels_equal_those_of_clips_processor(case):
 
 @pytest.mark.parametrize(
     ("mode", "colour", "format"),
-    [("RGBA", (90, 90, 90, 255), "PNG"), ("L", 90, "JPEG"), ("LA", (90, 200), "PNG"), ("I;16", 90 * 257, "PNG"), ("RGB", (90,) * 3, "WEBP")],
+    [
+        ("RGBA", (90, 90, 90, 255), "PNG"),
+        ("L", 90, "JPEG"),
+        ("LA", (90, 200), "PNG"),
+        ("I;16", 90 * 257, "PNG"),
+        ("RGB", (90,) * 3, "WEBP"),
+    ],
 )
 def test_every_mode_and_format_gives_the_same_grey(mode, colour, format):
     pixels = read_pixels(url(encoded(Image.new(mode, (8, 8), colour), format, lossless=True)), vision(), local=False)
@@ -78,7 +86,9 @@ def test_a_photo_is_turned_upright_whether_it_is_a_url_a_path_or_an_object(tmp_p
     (path := tmp_path / "photo.png").write_bytes(encoded(picture(9, 20).rotate(90, expand=True), exif=exif))
     with Image.open(path) as opened:
         for source in (url(path.read_bytes()), path, str(path), opened):
-            np.testing.assert_array_equal(read_pixels(source, vision(), local=True), read_pixels(PICTURE, vision(), False))
+            np.testing.assert_array_equal(
+                read_pixels(source, vision(), local=True), read_pixels(PICTURE, vision(), False)
+            )
 
 
 def test_a_long_thin_image_is_not_padded_at_full_size(monkeypatch):
@@ -117,7 +127,9 @@ def test_yi_vl_is_talked_to_in_its_own_format_whatever_template_it_carries(yi_vl
     messages = [{"role": role, "content": content} for role, content in turns]
     system, conversation = yi_vl.render(chat_request(messages=messages)).split("\n\n")
     assert system.startswith("This is a chat between an inquisitive human") and system.endswith("详细的和礼貌的回答。")
-    assert conversation == "### Human: <image_placeholder>\nWhat?\n### Assistant: Noise.\n### Human: Sure?\n### Assistant:"
+    assert (
+        conversation == "### Human: <image_placeholder>\nWhat?\n### Assistant: Noise.\n### Human: Sure?\n### Assistant:"
+    )
     result = chat(yi_vl, messages=messages)
     assert (result.text, result.matched_stop) == ("A cat.", "###")
     before, after = (piece.encode() for piece in f"{system}\n\n{conversation}".split("<image_placeholder>"))
@@ -129,7 +141,10 @@ def test_yi_vl_is_talked_to_in_its_own_format_whatever_template_it_carries(yi_vl
 def test_several_images_keep_their_places_and_order(yi_vl):
     other = url(encoded(picture(5, 5)))
     system = {"role": "system", "content": "S"}
-    for content in ([part(PICTURE), text("or"), part(other)], [text("<image_placeholder>\nor\n<image_placeholder>"), part(PICTURE), part(other)]):
+    for content in (
+        [part(PICTURE), text("or"), part(other)],
+        [text("<image_placeholder>\nor\n<image_placeholder>"), part(PICTURE), part(other)],
+    ):
         result = chat(yi_vl, messages=[system, {"role": "user", "content": content}])
         assert bytes(result.prompt_token_ids[1:]) == b"S\n\n### Human: \0\0\0\0\nor\n\0\0\0\0\n### Assistant:"
         np.testing.assert_array_equal(yi_vl.engine.requests[-1].images[1].pixels, read_pixels(other, vision(), False))

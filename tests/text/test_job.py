@@ -94,7 +94,8 @@ def test_cancelling_a_task_cancels_its_job_and_a_closed_loop_harms_nobody(start)
 
     async def abandon():
         task = asyncio.ensure_future(job.aresults())
-        orphan._must_wait(lambda news=asyncio.get_running_loop().create_future(): orphan._waker.wake(news))
+        news = asyncio.get_running_loop().create_future()
+        orphan._must_wait(lambda: orphan._waker.wake(news))
         await asyncio.sleep(0)
         task.cancel()
 

@@ -1,3 +1,4 @@
+import itertools
 import json
 import random
 import sys
@@ -211,7 +212,7 @@ def test_mangled_output_never_raises_and_parses_alike_in_any_pieces():
         erased = rng.choice([(), ("<think>", "<|tool_call|>")])
         parsing = replace(with_tools(tools, reasoning), turn=turn, separate=rng.random() < 0.7, erased=erased)
         cuts = [0, *sorted(rng.randrange(len(text) + 1) for _ in range(12)), len(text)]
-        pieces = [text[start:end] for start, end in zip(cuts, cuts[1:], strict=False)]
+        pieces = [text[start:end] for start, end in itertools.pairwise(cuts)]
         assert parse(parsing, pieces) == parse(parsing, [text]), pieces
 
 

@@ -4,9 +4,9 @@ import random
 
 import pytest
 import tokenizers
+from jaxinfer_convert import resolve
 
 from jaxinfer.text.parsing.formats import TOOL_FORMATS
-from jaxinfer_convert import resolve
 from tests.text.asking import calls_of, chat, chat_request, tool
 
 pytestmark = pytest.mark.real
@@ -26,7 +26,9 @@ def test_any_tokens_decode_as_the_library_decodes_them(pipeline_with, name):
 def test_granite_calls_tools_in_its_own_format(pipeline_with):
     pipeline = pipeline_with(folder=resolve(GRANITE, weights=False))
     assert (pipeline.model.tool_format, pipeline.model.reasoning_format) == (TOOL_FORMATS["granite"], None)
-    assert '<|start_of_role|>tools<|end_of_role|>[\n    {\n        "type"' in pipeline.render(chat_request(tools=WEATHER))
+    assert '<|start_of_role|>tools<|end_of_role|>[\n    {\n        "type"' in pipeline.render(
+        chat_request(tools=WEATHER)
+    )
     script = '<|tool_call|>[{"arguments": {"city": "Zürich"}, "name": "weather"}]'
     for choice in ("auto", "required"):
         result = chat(pipeline, script, tools=WEATHER, tool_choice=choice)

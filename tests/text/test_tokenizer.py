@@ -5,15 +5,19 @@ import random
 import pytest
 import sentencepiece
 import tokenizers
+from jaxinfer_convert import CheckpointError
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from jaxinfer.text.tokenizer import load_tokenizer
 from jaxinfer.text.tokenizer.incremental import Detokenizer
-from jaxinfer_convert import CheckpointError
 from tests.text.asking import chat, chat_request, complete
 from tests.text.tiny_tokenizer import BOS, TURN, write_tokenizer
 
-CORPUS = [f"{role}: the quick brown fox jumps over {number} lazy dogs" for number in range(30) for role in ("user", "assistant")]
+CORPUS = [
+    f"{role}: the quick brown fox jumps over {number} lazy dogs"
+    for number in range(30)
+    for role in ("user", "assistant")
+]
 TEXTS = ["the fox", " the  fox ", "dogs\njump\t", "naïve 世界 🌍!", "a", ""]
 
 
@@ -42,7 +46,10 @@ def write_json(folder, kind):
         tokenizer.decoder = decoders.Sequence(steps)
     special = ["<unk>", "<pad>", "<|startoftext|>", "<|endoftext|>"]
     size = 330 if alphabet else 130
-    tokenizer.train_from_iterator(CORPUS, trainers.BpeTrainer(vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False))
+    tokenizer.train_from_iterator(
+        CORPUS,
+        trainers.BpeTrainer(vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False),
+    )
     spec = json.loads(tokenizer.to_str())
     for byte in range(0 if alphabet else 256):
         spec["model"]["vocab"][f"<0x{byte:02X}>"] = len(spec["model"]["vocab"])
@@ -110,7 +117,9 @@ def test_truncation_and_padding_saved_in_the_file_are_not_applied(tmp_path):
     assert load_tokenizer(tmp_path).encode("abcd") == list(b"abcd")
 
 
-@pytest.mark.parametrize(("name", "content"), [("tokenizer.json", "{}"), ("tokenizer.model", "nonsense"), ("tokenizer.model", "")])
+@pytest.mark.parametrize(
+    ("name", "content"), [("tokenizer.json", "{}"), ("tokenizer.model", "nonsense"), ("tokenizer.model", "")]
+)
 def test_a_damaged_tokenizer_is_named(tmp_path, name, content):
     (tmp_path / name).write_text(content)
     with pytest.raises(CheckpointError, match=name):
@@ -120,7 +129,11 @@ def test_a_damaged_tokenizer_is_named(tmp_path, name, content):
 def write_xverse(folder, **config):
     library = write_json(folder, "metaspace")
     spec = json.loads(library.to_str())
-    spec["pre_tokenizer"] = spec["decoder"]["decoders"][0] = {"type": "Metaspace", "replacement": "▁", "add_prefix_space": False}
+    spec["pre_tokenizer"] = spec["decoder"]["decoders"][0] = {
+        "type": "Metaspace",
+        "replacement": "▁",
+        "add_prefix_space": False,
+    }
     (folder / "tokenizer.json").write_text(json.dumps(spec))
     (folder / "config.json").write_text(json.dumps({"model_type": "xverse", "eos_token_id": 3, **config}))
     return library
@@ -130,7 +143,8 @@ def test_xverse_moe_has_an_old_tokenizer_and_role_labels_that_are_encoded_apart(
     library = write_xverse(tmp_path, num_experts=8)
     turns = [("system", "the"), ("user", "fox"), ("assistant", "jumps"), ("tool", "over")]
     messages = [{"role": role, "content": text, "tool_call_id": "1"} for role, text in turns]
-    parts = ["system: ", "the", "\n", "user: ", "fox", "\n", "assistant: ", "jumps", "<|endoftext|>", "exec: ", "over", "\n", "assistant: "]
+    parts = ["system: ", "the", "\n", "user: ", "fox", "\n", "assistant: ", "jumps", "<|endoftext|>"]
+    parts += ["exec: ", "over", "\n", "assistant: "]
     pipeline = pipeline_with("dogs", folder=tmp_path)
     assert pipeline.render(chat_request(messages=messages)) == "".join(parts)
     result = chat(pipeline, messages=messages)

@@ -55,6 +55,7 @@ class Cursor:
 def unenforceable(param: str, error: str) -> InvalidRequest:
     """llguidance's message, without its listing of our Lark, which the client never wrote."""
     reason = error.split("\n   1 |")[0].split("\n<")[0]
+    reason = reason.replace("NoExtensionBias", "it matches nothing")
     reason = reason.split("): ", 1)[-1] if reason.startswith("at ") else reason
     lines = [line for line in reason.splitlines() if not line.startswith(" ")]
     return refuse(param, f"cannot be enforced: {' '.join(lines)[:400]}")

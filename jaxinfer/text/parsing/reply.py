@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from jaxinfer.text.parsing.calls import Call, Tools, read_calls
-from jaxinfer.text.parsing.formats import ReasoningFormat
+from jaxinfer.text.parsing.formats import END, MESSAGE, ReasoningFormat
 from jaxinfer.text.parsing.markers import Eraser, Markers, Trimmer
 from jaxinfer.text.parsing.reader import Malformed, Parse, Reader
 
@@ -30,6 +30,11 @@ class Parsing:
         """The phase in which the prompt leaves the model, and whether that phase is still without text."""
         if self.reasoning is None:
             return Phase.ANSWER, False
+        if self.reasoning.harmony:  # its end marker closes every message, the user's too
+            header, opened, text = self.turn.rpartition(END)[2].partition(MESSAGE)
+            if not opened:
+                return Phase.UNDECIDED, True
+            return (Phase.REASONING, not text.strip()) if "analysis" in header else (Phase.ANSWER, False)
         markers = (*self.reasoning.starts, *self.reasoning.ends)
         place, marker = max((self.turn.rfind(marker), marker) for marker in markers)
         if place < 0:

@@ -59,10 +59,12 @@ class SentencePieceTokenizer(Tokenizer):
 
 
 def _open(path: Path, prefix_space: bool) -> SentencePieceProcessor:
+    model = SentencePieceProcessor()
     try:
-        return SentencePieceProcessor(model_proto=path.read_bytes() + (b"" if prefix_space else _NO_PREFIX_SPACE))
+        model.LoadFromSerializedProto(path.read_bytes() + (b"" if prefix_space else _NO_PREFIX_SPACE))
     except (RuntimeError, OSError, ValueError):
         raise CheckpointError(f"{path} is not a SentencePiece model; download it again") from None
+    return model
 
 
 def _splitter(texts: Iterable[str]) -> re.Pattern[str]:
