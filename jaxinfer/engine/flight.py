@@ -1,6 +1,7 @@
 """One step on its way through the devices: launched, then sampled, then read back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from operator import itemgetter
 from typing import Any
 
@@ -27,15 +28,9 @@ class Flight:
 
         for sequence in admitted:
             self._admit(sequence)
-        ends = [np.cumsum([chunk.end - chunk.start for chunk in chunks], dtype=np.int32) for chunks in ranks]
-        totals = [int(rows[-1]) if len(rows) else 0 for rows in ends]
-        prefills = [
-            (chunk, int(ends[rank][index]) - chunk.end)  # a position plus this offset is a row of the step
-            for rank, chunks in enumerate(ranks)
-            for index, chunk in enumerate(chunks)
-            if chunk.start < chunk.sequence.prompt_length
-        ]
-        self.tokens = sum(totals)
+        totals, prefills_by_rank, self._drawing, last_rows = zip(*map(_survey, ranks), strict=True)
+        prefills = [prefill for own in prefills_by_rank for prefill in own]
+        self.tokens, self.rows = sum(totals), sum(map(len, last_rows))
         self.prompt_tokens = sum(min(c.end, c.sequence.prompt_length) - c.start for c, _ in prefills)
 
         vision = runner.step.blueprint.config.vision
@@ -50,34 +45,24 @@ class Flight:
         for chunk, offset in prefills:
             self._score(chunk, offset)
 
-        drawing = [[index for index, chunk in enumerate(chunks) if chunk.samples] for chunks in ranks]
-        self._width = bucket_for(max(map(len, drawing)), self._sizes.row_buckets)
-        self.rows = [
-            (rank * self._width + row, ranks[rank][index].sequence)
-            for rank, indices in enumerate(drawing)
-            for row, index in enumerate(indices)
-        ]
+        self._width = bucket_for(max(map(len, last_rows)), self._sizes.row_buckets)
         if self.rows:
-            last_rows = np.zeros((len(ranks), self._width), np.int32)
-            for rank, indices in enumerate(drawing):
-                last_rows[rank, : len(indices)] = ends[rank][indices] - 1
-            runner.head(last_rows.ravel())
+            runner.head(self._padded(last_rows, 0))
 
     def sample(self, fail: Callable[[Sequence, Exception], None]) -> None:
         """Launch the sampler. This waits for the step before, since a constraint's mask depends on its token."""
         if not self.rows:
             return
-        slots, mask = np.full(len(self._ranks) * self._width, -1, np.int32), None
-        for row, sequence in self.rows:
+        mask = None
+        for row, sequence in self._by_row():
             if (constraint := sequence.request.constraint) and not sequence.done:
-                mask = self._runner.full_mask(len(slots)) if mask is None else mask
+                mask = self._runner.full_mask(len(self._ranks) * self._width) if mask is None else mask
                 try:
                     constraint.fill_mask(mask[row])
                 except Exception as error:
                     fail(sequence, error)
-            if not sequence.done:
-                slots[row] = sequence.slot
-        self._sampled = self._runner.sample(slots, mask)
+        slots = [[-1 if sequence.done else sequence.slot for sequence in own] for own in self._drawing]
+        self._sampled = self._runner.sample(self._padded(slots, -1), mask)
 
     def land(self) -> Iterator[tuple[Sequence, int, int, Logprobs | None]]:
         """Wait for the step. Yields the token, the sampler's status and the logprobs of each sequence still wanted."""
@@ -89,13 +74,21 @@ class Flight:
             return
         tokens, statuses = np.asarray(self._sampled.token).tolist(), np.asarray(self._sampled.status).tolist()
         reported = None
-        for row, sequence in self.rows:
+        for row, sequence in self._by_row():
             logprobs = None
             if sequence.request.params.logprobs is not None:
                 reported = reported or jax.device_get(self._sampled[2:])
                 logprobs = _logprobs(sequence, *(part[row] for part in reported))
             if not sequence.done:
                 yield sequence, tokens[row], statuses[row], logprobs
+
+    def _by_row(self) -> Iterator[tuple[int, Sequence]]:
+        """The sequences that draw a token, with their rows of the sampler."""
+        return chain.from_iterable(enumerate(own, rank * self._width) for rank, own in enumerate(self._drawing))
+
+    def _padded(self, ranks: Iterable[list], filler: int) -> np.ndarray:
+        """An input with a value for each row of the sampler."""
+        return np.array([own + [filler] * (self._width - len(own)) for own in ranks], np.int32).ravel()
 
     def _admit(self, sequence: Sequence) -> None:
         slot = self._on_rank(sequence, [sequence.slot], self._sizes.max_num_seqs)  # other ranks write to the spare
@@ -142,6 +135,22 @@ class Flight:
         array = np.full((len(self._ranks), len(values)), elsewhere, np.int32)
         array[sequence.rank] = values
         return array.ravel()
+
+
+def _survey(chunks: list[Chunk]) -> tuple[int, list[tuple[Chunk, int]], list[Sequence], list[int]]:
+    """One rank's number of tokens, its chunks of prompts, and the sequences that draw with the rows that they draw from.
+
+    With a chunk comes the offset that turns its positions into rows of the step.
+    """
+    rows, prefills, drawing, last_rows = 0, [], [], []
+    for sequence, start, end, samples in chunks:
+        rows += end - start
+        if start < sequence.prompt_length:
+            prefills.append((Chunk(sequence, start, end, samples), rows - end))
+        if samples:
+            drawing.append(sequence)
+            last_rows.append(rows - 1)
+    return rows, prefills, drawing, last_rows
 
 
 def _logprobs(sequence: Sequence, logprob: np.ndarray, ids: np.ndarray, values: np.ndarray) -> Logprobs:

@@ -1,5 +1,6 @@
 """A step's inputs: packed into one array on the host, so that they cost one transfer, and unpacked on the device."""
 
+import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -33,8 +34,12 @@ def pack(ranks: Sequence[Sequence[Chunk]], bucket: int, sizes: Sizes, image_toke
     for row, chunks in zip(packed, ranks, strict=True):
         tokens: list[int] = []
         cache_slots: list[int] = []
+        slots, counts, lengths = [], [], []
         for sequence, start, end, _ in chunks:
             pages = sequence.pages
+            slots.append(sequence.slot)
+            counts.append(end - start)
+            lengths.append(end)
             if start >= len(sequence.tokens):  # the common case, kept short
                 tokens.append(DRAWN)
                 cache_slots.append(pages[start // size] * size + start % size)
@@ -45,12 +50,9 @@ def pack(ranks: Sequence[Sequence[Chunk]], bucket: int, sizes: Sizes, image_toke
             for image in sequence.request.images:
                 for position in range(max(start, image.start), min(end, image.start + image_tokens)):
                     tokens[offset + position] = IMAGE
-        row[: len(tokens)] = tokens
-        row[bucket : bucket + len(tokens)] = cache_slots
-        columns = row[2 * bucket :].reshape(3, -1)[:, : len(chunks)]
-        columns[0] = [chunk.sequence.slot for chunk in chunks]
-        columns[1] = [chunk.end - chunk.start for chunk in chunks]
-        columns[2] = [chunk.end for chunk in chunks]
+        places = (0, bucket, *range(2 * bucket, len(row), min(bucket, sizes.max_num_seqs)))
+        for place, values in zip(places, (tokens, cache_slots, slots, counts, lengths), strict=True):
+            struct.pack_into(f"{len(values)}i", row, place * row.itemsize, *values)  # NumPy reads a list more slowly
     return packed.ravel()
 
 

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 
 from jaxinfer.engine.flight import Flight
 from jaxinfer.engine.request import FinishReason, Logprobs, Update
@@ -11,6 +12,8 @@ from jaxinfer.engine.sequence import Sequence
 from jaxinfer.errors import EngineError, InvalidRequest
 from jaxinfer.parallel.mesh import DATA
 from jaxinfer.sampling import NAN, OK
+
+_update = partial(tuple.__new__, Update)  # half the cost of `Update(...)`, which runs Python code
 
 
 @dataclass
@@ -108,14 +111,14 @@ class Loop:
         totals.decode_seconds += (self._clock - started) * (1 - prompt_share)
         totals.prompt_tokens += flight.prompt_tokens
         totals.steps += 1
-        totals.step_rows += len(flight.rows)
+        totals.step_rows += flight.rows
 
     def _accept(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> None:
         sequence.tokens.append(token)
         reason: FinishReason | None = None
         if token in sequence.stop_ids:
             reason = "stop"
-        elif len(sequence.tokens) - sequence.prompt_length >= sequence.limit:
+        elif len(sequence.tokens) > sequence.last:
             reason = "length"
         elif sequence.request.constraint:
             try:
@@ -128,4 +131,4 @@ class Loop:
         if end:
             self.drop(sequence)
         scores, sequence.prompt_logprobs = sequence.prompt_logprobs, None
-        sequence.sink(Update(sequence.index, token, logprobs, end, sequence.cached_tokens, scores))
+        sequence.sink(_update((sequence.index, token, logprobs, end, sequence.cached_tokens, scores, None)))

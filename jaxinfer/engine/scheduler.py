@@ -1,6 +1,7 @@
 """Decides what each step computes: admit, chunk, preempt, free. Plain Python, and deterministic."""
 
 from collections import OrderedDict
+from functools import partial
 from typing import NamedTuple
 
 from jaxinfer.engine.pages import PagePool
@@ -14,6 +15,9 @@ class Chunk(NamedTuple):
     start: int
     end: int
     samples: bool  # the chunk reaches the sequence's end, so the next token is drawn
+
+
+_chunk = partial(tuple.__new__, Chunk)  # half the cost of `Chunk(...)`, which runs Python code
 
 
 class Scheduler:
@@ -54,10 +58,17 @@ class Scheduler:
         """The next step's chunks, and the sequences among them that have just been admitted."""
         chunks: list[Chunk] = []
         admitted: list[Sequence] = []
-        budget, running = self._max_tokens, len(self.running)
+        budget, running, page_size = self._max_tokens, len(self.running), self._page_size
         # Only the newest sequence can be in mid-prefill, so no decode waits behind a prefill.
         for sequence in self.running:  # preemption shortens the list from its end
-            if budget and sequence.computed < min(sequence.length, sequence.last) and self._make_room(sequence):
+            start = sequence.computed
+            if not budget or start >= sequence.last:
+                continue
+            if start % page_size and start >= len(sequence.tokens):  # decode within a page, kept short
+                sequence.computed, sequence.length = start + 1, start + 2
+                chunks.append(_chunk((sequence, start, start + 1, True)))
+                budget -= 1
+            elif self._make_room(sequence):
                 budget -= self._extend(sequence, budget, chunks)
         preempted = len(self.running) < running
         while budget and self.waiting and not preempted and self._admit(sequence := next(iter(self.waiting))):

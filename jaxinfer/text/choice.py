@@ -59,7 +59,7 @@ class Choice:
         self._counts_reasoning = bool(decoding.parsing and decoding.parsing.reasoning)
         self._calls = 0
         # Not yet taken:
-        self._text = self._parser.content if self._parser else [decoding.echo.text] if decoding.echo else []
+        self._text = [decoding.echo.text] if decoding.echo else []  # nor parsed: that is cheaper in one piece
         self._tokens: list[int] = []
         self._logprobs: list[TokenLogprob] | None = None if request.params.logprobs is None else []
 
@@ -83,9 +83,9 @@ class Choice:
         if self._stops:
             text, stop = self._stops.feed(text, armed=self.generated > self.request.params.min_tokens)
             if stop:
-                self._write(text)
+                self._text.append(text)
                 return self._finish("stop", stop)
-        self._write(text)
+        self._text.append(text)
         if update.finish_reason:
             self._finish("length", None)
 
@@ -95,16 +95,11 @@ class Choice:
             scores = [None, *(update.prompt_logprobs or ())]
             self._logprobs += map(self._describe, self.request.prompt, scores, echo.offsets)
 
-    def _write(self, text: str) -> None:
-        if not self._parser:
-            self._text.append(text)
-        elif text:
-            self._parser.feed(text)
-
     def _finish(self, reason: FinishReason, matched: str | int | None, tail: str = "") -> None:
         if not isinstance(matched, str):
-            self._write((self._stops.flush() if self._stops else "") + tail + self._detokenizer.flush())
+            self._text += self._stops.flush() if self._stops else "", tail, self._detokenizer.flush()
         if self._parser:
+            self._parser.feed(_drain(self._text))
             self._parser.finish(cut_short=reason == "length")
             if reason == "stop" and (self._calls or self._parser.calls):
                 reason = "tool_calls"
@@ -112,14 +107,13 @@ class Choice:
 
     def take(self) -> Delta | None:
         """What has been added since the last delta, unless there is nothing to show yet."""
-        text, reasoning = "".join(self._text), ""
+        text, reasoning = _drain(self._text), ""
         calls: Sequence[ToolCall] = ()
-        self._text.clear()
         if parser := self._parser:
+            parser.feed(text)
+            text = _drain(parser.content)
             waits = not self._decoding.stream_reasoning and parser.phase is Phase.REASONING and not self.finish_reason
-            if parser.reasoning and not waits:
-                reasoning = "".join(parser.reasoning)
-                parser.reasoning.clear()
+            reasoning = "" if waits else _drain(parser.reasoning)
             calls = self._take_calls() if parser.calls else ()
         if not (text or reasoning or calls or self._logprobs or self.finish_reason):
             return None
@@ -157,3 +151,9 @@ class Choice:
             return TokenLogprob(token, spelling, raw, None, (), offset)
         top = tuple(self._describe(other, Logprobs(logprob, ())) for other, logprob in scores.top)
         return TokenLogprob(token, spelling, raw, scores.logprob, top, offset)
+
+
+def _drain(pieces: list[str]) -> str:
+    text = "".join(pieces)
+    pieces.clear()
+    return text

@@ -69,9 +69,10 @@ class Job:
         self._waker = waker
         self._wake_at = 1  # unread tokens
         self._has_stops = any(plan.decoding.stops for plan in plans)
-        self._lock = threading.Lock()  # guards the next three
+        # There is no lock for the engine's thread to wait on. It appends, and then looks for a reader to wake; a reader
+        # signs up, and then looks for news. One of the two always sees the other.
         self._inbox: list[Update] = []
-        self._wake: Callable[[], None] | None = None
+        self._sleepers: list[Callable[[], None]] = []  # one at most
         self._cancelled = False
         self._ticket = engine.submit([plan.request for plan in plans], self._receive)
 
@@ -79,54 +80,50 @@ class Job:
         """On the engine's thread."""
         if self.first_token_time is None:
             self.first_token_time = time.monotonic()
-        with self._lock:
-            if self._cancelled:
-                return
-            self._inbox.append(update)
-            if len(self._inbox) < self._wake_at and not (update.finish_reason or update.error):
-                return
-            overflow = len(self._inbox) > MAX_BACKLOG
-            if overflow:
-                error = Overloaded(f"the reader fell {MAX_BACKLOG} tokens behind, so its request was cancelled")
-                self._inbox = [Update(0, error=error)]
-            wake, self._wake = self._wake, None
-        if overflow:
+        if self._cancelled:
+            return
+        self._inbox.append(update)
+        if len(self._inbox) > MAX_BACKLOG:
+            error = Overloaded(f"the reader fell {MAX_BACKLOG} tokens behind, so its request was cancelled")
+            self._inbox = [Update(0, error=error)]
             self.cancel()
-        if wake:
-            wake()
+        elif self._sleepers and (len(self._inbox) >= self._wake_at or update.finish_reason or update.error):
+            self._wake_reader()
+
+    def _wake_reader(self) -> None:
+        with contextlib.suppress(IndexError):  # the reader has seen the news by itself
+            self._sleepers.pop()()
 
     def cancel(self) -> None:
         """Thread-safe, and harmless after the end. Iteration then stops; `results` raises EngineError."""
-        with self._lock:
-            self._cancelled = True
-            wake, self._wake = self._wake, None
+        self._cancelled = True
         if self._running:
             self._ticket.cancel()
-        if wake:
-            wake()
+        self._wake_reader()
 
     def _must_wait(self, wake: Callable[[], None]) -> bool:
         """If there is nothing to read, arrange for `wake` to be called when there is."""
-        with self._lock:
-            idle = not (self._inbox or self._cancelled)
-            self._wake = wake if idle else None
-            return idle
+        self._sleepers[:] = [wake]
+        if self._inbox or self._cancelled:
+            self._sleepers.clear()
+            return False
+        return True
 
     @property
     def _open(self) -> bool:
         return bool(self._running and (self._inbox or not self._cancelled))
 
     def _read(self) -> list[Delta]:
-        with self._lock:
-            updates, self._inbox = self._inbox, []
+        inbox = self._inbox
+        updates = inbox[:]
+        del inbox[: len(updates)]
         touched: dict[int, Choice] = {}
         for update in updates:
             choice = self._choices[update.index]
             if choice.finish_reason:  # it met a stop string, and the engine had run ahead
                 continue
             if update.error and touched:  # deliver what came before it first
-                with self._lock:
-                    self._inbox.insert(0, update)
+                self._inbox.insert(0, update)
                 break
             if update.error:
                 failure = getattr(choice.request.constraint, "failure", None)
@@ -155,8 +152,7 @@ class Job:
         loop = asyncio.get_running_loop()
         try:
             while self._open:
-                news = loop.create_future()
-                if self._must_wait(partial(self._waker.wake, news)):
+                if not self._inbox and self._must_wait(partial(self._waker.wake, news := loop.create_future())):
                     await news
                 if deltas := self._read():
                     yield deltas

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import gc
+import sys
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -17,6 +19,19 @@ from jaxinfer_serving.wire.requests import CHAT, read_envelope
 
 if TYPE_CHECKING:
     from jaxinfer.text.pipeline import Job, Pipeline
+
+SWITCH_SECONDS = 0.0002
+
+
+def favour_the_engine() -> None:
+    """Set the interpreter up for a process that only serves. Call it once the model is loaded.
+
+    The engine's thread gives up the interpreter lock at every dispatch, and by default waits 5 ms, a whole step, to
+    have it back. A full garbage collection of all that JAX has made would stop it for many steps.
+    """
+    sys.setswitchinterval(SWITCH_SECONDS)
+    gc.collect()
+    gc.freeze()
 
 
 class Generation(NamedTuple):

@@ -21,7 +21,7 @@ from jaxinfer.errors import InvalidOption
 from jaxinfer_serving.batch.store import Store
 from jaxinfer_serving.http.app import create_app
 from jaxinfer_serving.http.options import ServerOptions
-from jaxinfer_serving.service import Service
+from jaxinfer_serving.service import Service, favour_the_engine
 
 if TYPE_CHECKING:
     from jaxinfer.text.pipeline import Pipeline
@@ -75,6 +75,7 @@ def serve(service: Service, options: ServerOptions, load: Callable[[], Pipeline]
         try:
             logger.info("Listening on %s, with files in %s. Loading %s", server.url, server.store.root, service.model)
             service.attach(load())
+            favour_the_engine()
             logger.info("Ready: chat at %s/, OpenAI's API at %s/v1", server.url, server.url)
             server.wait()
             raise OSError("the HTTP server stopped by itself; see the log above")

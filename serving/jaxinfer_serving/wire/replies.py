@@ -24,6 +24,7 @@ class Reply:
     id_prefix: str
     whole_object: str
     chunk_object: str
+    plain_choice: str  # what `_chunk` would write for an index and a text alone
 
     def __init__(self, model: str, include_usage: bool = False) -> None:
         self._include_usage = include_usage
@@ -54,6 +55,8 @@ class Reply:
         return ""
 
     def events(self, delta: Delta) -> str:
+        if delta.text and not (delta.reasoning or delta.tool_calls or delta.logprobs or delta.finish_reason):
+            return self._head + self.plain_choice % (delta.index, encode(delta.text)) + self._tail  # the common case
         text = ""
         logprobs = self._logprobs(delta.logprobs) if delta.logprobs else None
         for part in self._new_parts(delta):
@@ -86,6 +89,7 @@ class Reply:
 
 class ChatReply(Reply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    plain_choice = '{"index":%d,"logprobs":null,"finish_reason":null,"delta":{"content":%s}}'
 
     def opening(self, choices: int) -> str:
         return "".join(self._chunk(index, {"delta": {"role": "assistant", "content": ""}}) for index in range(choices))
@@ -118,6 +122,7 @@ class ChatReply(Reply):
 
 class CompletionReply(Reply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    plain_choice = '{"index":%d,"logprobs":null,"finish_reason":null,"text":%s}'
 
     def _whole_part(self, result: Result) -> Json:
         return {"text": result.text}
