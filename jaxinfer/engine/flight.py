@@ -138,7 +138,7 @@ class Flight:
 
 
 def _survey(chunks: list[Chunk]) -> tuple[int, list[tuple[Chunk, int]], list[Sequence], list[int]]:
-    """One rank's number of tokens, its chunks of prompts, and the sequences that draw with the rows that they draw from.
+    """One rank's number of tokens, its chunks of prompts, the sequences that draw, and the rows they draw from.
 
     With a chunk comes the offset that turns its positions into rows of the step.
     """

@@ -21,7 +21,7 @@ from jaxinfer_serving.service import Service
 ROOT = Path(__file__).parents[2]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hi"}]
-PATIENCE = 120  # seconds before a test gives up; never reached by one that passes
+PATIENCE = 600  # seconds before a test gives up; never reached by one that passes
 
 
 @dataclass

@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 
 import pytest
+from etils import epath
+from fsspec.implementations.memory import MemoryFileSystem
 from jaxinfer_serving.cli import main
 from jaxinfer_serving.cli.commands import build_parser
 from jaxinfer_serving.cli.flags import read_options, read_sampling
@@ -96,6 +98,7 @@ def test_llama_cpps_sampler_flags_set_only_their_fields():
         ("serve m --allowed-origins example.com", "https://"),
         ("chat m --max-tokens -5", "max_tokens=-5"),
         ("batch m -i missing.jsonl -o out.jsonl", "missing.jsonl"),
+        ("batch m -i nowhere://in.jsonl -o out.jsonl", "gs://"),
     ],
 )
 def test_a_mistake_is_one_line_before_any_loading(run, arguments, hint):
@@ -151,6 +154,29 @@ def test_batch_again_does_only_what_is_missing_and_refuses_a_changed_input(run, 
     assert status == 1 and "has changed" in errors and list(map(text_of, read_results(target))) == ["a", "b"]
     status, _, errors = run("batch", "m", "-i", source, "-o", source)
     assert status == 1 and "is the input" in errors
+
+
+class Bucket(MemoryFileSystem):
+    """As in an object store, a folder cannot be made, and exists only while it holds an object."""
+
+    def mkdir(self, *_, **__):
+        pass
+
+    makedirs = mkdir
+
+
+def test_batch_reads_and_resumes_in_an_object_store(run, monkeypatch):
+    monkeypatch.setattr(Bucket, "store", {})
+    monkeypatch.setattr(epath.gpath, "_is_tf_installed", lambda: False)
+    monkeypatch.setattr(epath.backend.fsspec_backend, "_get_filesystem", lambda _: Bucket())
+    source, target = epath.Path("s3://bucket/in.jsonl"), epath.Path("s3://bucket/out.jsonl")
+    assert "is not a regular file" in run("batch", "m", "-i", source, "-o", target)[2]
+    for prompts in ("a", "abc"):
+        source.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+        assert run("batch", "m", "-i", source, "-o", target)[0] == 0
+        assert list(map(text_of, read_results(target))) == list(prompts)
+    assert [len(pipeline.engine.requests) for pipeline in run.loaded] == [1, 2]
+    assert sorted(Bucket.store) == [str(source), str(target)]
 
 
 def test_batch_fails_if_every_line_does(run, tmp_path):

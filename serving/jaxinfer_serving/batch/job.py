@@ -17,7 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from jaxinfer_serving.batch.entries import Entry, read_entries
 from jaxinfer_serving.batch.results import AppendedResults, PartedResults, Results
 from jaxinfer_serving.batch.runner import answer_all, line_slots
-from jaxinfer_serving.service import Service
+from jaxinfer_serving.service import Service, favour_the_engine
 from jaxinfer_serving.tasks import race
 from jaxinfer_serving.wire.replies import Json
 
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 LOG_SECONDS = 30
+BUCKETS = ("gs://", "s3://", "az://")
 TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "n_predict")
 
 
@@ -34,7 +35,10 @@ def run_job(
     service: Service, source: str, target: str, load: Callable[[], Pipeline], max_tokens: int | None = None
 ) -> None:
     """Both files are checked before `load` is called, and it is not called if every line is already answered."""
-    if "://" not in source and not Path(source).is_file():
+    for flag, path in (("--input", source), ("--output", target)):
+        if "://" in path:
+            _check_url(flag, path)
+    if not (epath.Path(source).exists() if "://" in source else Path(source).is_file()):
         raise ValueError(f"--input {source} is not a regular file; name a JSONL file that can be read twice")
     if source == target or (Path(target).exists() and Path(source).exists() and Path(source).samefile(target)):
         raise ValueError(f"--output {target} is the input; choose another")
@@ -48,12 +52,22 @@ def run_job(
         if len(results.ids) < total:
             with closing(service):
                 service.attach(load())
+                favour_the_engine()
                 remaining = (_limited(entry, max_tokens) for entry in _read(source) if entry.id not in results.ids)
                 asyncio.run(_answer(service, remaining, results, total))
         results.finish()
     if results.failed == total:
         raise ValueError(f"every line failed; {target} says why. Remove it before you try again")
     logger.info("%d lines answered and %d failed, in %s", total - results.failed, results.failed, target)
+
+
+def _check_url(flag: str, url: str) -> None:
+    if not url.startswith(BUCKETS):  # epath would take it for a local path
+        raise ValueError(f"{flag} {url} must be a path, or start with {', '.join(BUCKETS)}")
+    try:
+        epath.Path(url).exists()
+    except Exception as error:  # each store's driver has errors of its own, and may not be installed
+        raise ValueError(f"{flag} {url} cannot be reached: {error}") from None
 
 
 def _read(source: str) -> Iterator[Entry]:

@@ -118,7 +118,8 @@ class PartedResults(Results):
         self._unsaved: list[bytes] = []
         self._parts = [path] if path.exists() else []
         self._folder.mkdir(parents=True, exist_ok=True)
-        for part in [*self._parts, *sorted(self._folder.iterdir(), key=str)]:
+        # In a bucket, a folder exists only while it holds an object.
+        for part in [*self._parts, *sorted(self._folder.iterdir() if self._folder.exists() else (), key=str)]:
             with part.open("rb") as file:
                 if part != path and from_json(file.readline())["id"] in self.ids:
                     part.unlink()
