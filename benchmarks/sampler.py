@@ -75,7 +75,9 @@ def timed_sampler(runner: Runner) -> Iterator[list[float]]:
         del runner.sample
 
 
-def seconds_after(runner: Runner, vocabulary: Vocabulary, history: np.ndarray, params: SamplingParams, batch: int) -> float:
+def seconds_after(
+    runner: Runner, vocabulary: Vocabulary, history: np.ndarray, params: SamplingParams, batch: int
+) -> float:
     """The sampler alone, on the last step's logits, for rows that have this history. The engine must be idle."""
     settings = jax.tree.leaves(sampling.prepare(params, 0, runner.step.blueprint.config.vocab_size, (), vocabulary))
     slots = np.arange(bucket_for(batch, runner.step.sizes.row_buckets), dtype=np.int32)

@@ -1,9 +1,11 @@
 """From logits to tokens; see docs/sampling.md. The names that need NumPy or JAX are imported on first use."""
 
+# ruff: noqa: F401
+
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from jaxinfer.sampling.params import FIELDS, MAX_LOGPROBS, Field, SamplingParams
+from jaxinfer.sampling.params import FIELDS, MAX_LOGPROBS, SamplingParams
 from jaxinfer.sampling.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -35,19 +37,24 @@ if TYPE_CHECKING:
     )
 
 __all__ = [  # noqa: RUF022
-    "SamplingParams", "FIELDS", "Field", "MAX_LOGPROBS", "Vocabulary", "Breakers",
-    # The stages
+    "SamplingParams", "Breakers",
     "logit_bias", "min_tokens", "penalties", "dry", "temperature", "dynamic_temperature", "top_n_sigma", "top_k",
     "typical", "top_p", "min_p", "xtc", "mirostat_1", "mirostat_2", "mirostat_update", "adaptive_p", "draw", "logprobs",
-    # The whole sampler, for a batch of rows with settings of their own
+]  # fmt: skip
+
+_FOR_THE_ENGINE = (  # the whole sampler, for a batch of rows with settings of their own; not public
     "Settings", "prepare", "blank", "State", "initial_state", "admit", "sample", "Sampled", "LogitsFunction",
     "OK", "NAN", "NOTHING_LIVE",
-]  # fmt: skip
+)  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    if name in __all__:
+    if name in __all__ or name in _FOR_THE_ENGINE:
         for module in ("settings", "stages", "truncation", "repeats", "state", "step"):
             if name in (members := vars(import_module(f"{__name__}.{module}"))):
                 return members[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -47,7 +47,9 @@ def shortlist(scores: Float[Array, "... vocab"], k: int) -> tuple[Float[Array, "
     def top_k(values: Array) -> tuple[Array, Array]:
         values = jnp.where(values == 0, 0, values)  # or -0.0 would rank after 0.0
         # Without the barrier XLA merges a later slice into this, no longer sees a top-k, and sorts.
-        return lax.optimization_barrier(tuple(lax.top_k(values, min(k, values.shape[-1]))))
+        # One barrier for the pair would abort the compiler on a mesh of several devices.
+        found, places = lax.top_k(values, min(k, values.shape[-1]))
+        return lax.optimization_barrier(found), lax.optimization_barrier(places)
 
     blocks = in_blocks(scores, BLOCK)
     chosen = jnp.sort(top_k(blocks.max(-1))[1])  # back in order of id, which decides ties

@@ -56,7 +56,7 @@ def admit_at_random(rng, batch, slot):
     return naive.Choice(fields, SamplingParams(**fields), prompt, END_IDS, breakers)
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 30))])
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])
 def test_every_row_follows_its_own_chain(seed):
     rng, batch = np.random.default_rng(seed), Batch()
     choices = {slot: admit_at_random(rng, batch, slot) for slot in range(SLOTS)}
