@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import fields, replace
+from numbers import Integral
 from os import PathLike
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any, Self, overload
@@ -34,8 +35,8 @@ class LLM:
     """A model on this machine's devices. Thread-safe: calls from several threads are batched together.
 
     `model` is a hub id or a folder. `options` are the fields of `EngineOptions` and `TextOptions`. Each shape is
-    compiled when it is first used, unless `warm_up` has compiled them all. `logits_fn(logits, history, length)` is a pure JAX function
-    that changes one row's logits before the sampler sees them.
+    compiled when it is first used, unless `warm_up` has compiled them all. `logits_fn(logits, history, length)` is a
+    pure JAX function that changes one row's logits before the sampler sees them. See docs/python.md.
     """
 
     def __init__(
@@ -61,6 +62,12 @@ class LLM:
         # thread, since the garbage collector may run on the engine's own.
         self._finalizer = weakref.finalize(self, threading.Thread(target=self._pipeline.close).start)
         self._finalizer.atexit = False
+        if logits_fn is not None:
+            try:
+                _check_logits_fn(logits_fn, self._pipeline.engine.vocab_size, self._pipeline.engine.max_model_len)
+            except InvalidOption:
+                self.close()
+                raise
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None, **options: Any) -> list[Result]:
         """Continue each prompt, which is text or token ids. The results are in order, `params.n` for each prompt.
@@ -84,7 +91,7 @@ class LLM:
 
         `options` are the other fields of `ChatRequest`, such as `tools`, `response_format` and `chat_template_kwargs`.
         """
-        several = bool(expect(messages, list, "messages")) and isinstance(messages[0], list | tuple)
+        several = _starts_with(messages, list | tuple)
         chats = messages if several else [messages]
         pairs = zip(chats, _each(params, len(chats)), strict=True)
         results = self._run([plan for chat, own in pairs for plan in self._plan_chat(chat, own, options)])
@@ -93,7 +100,7 @@ class LLM:
     def stream(self, messages: Chat | Prompt, params: SamplingParams | None = None, **options: Any) -> Generator[Delta]:
         """Like `chat`, or like `generate` if given a prompt, but piece by piece. Leaving the loop cancels the rest."""
         (params,) = _each(params, 1)
-        if isinstance(messages, str) or (len(expect(messages, list, "messages")) and isinstance(messages[0], int)):
+        if isinstance(messages, str | np.ndarray) or _starts_with(messages, Integral):
             _check_keywords(options, _names(CompletionRequest, "prompt", "params"), InvalidRequest)
             prompt: Any = messages
             plans = self._pipeline.planner.completion(CompletionRequest(prompt=prompt, params=params, **options))
@@ -123,7 +130,7 @@ class LLM:
         starts = [len(commonprefix([context, whole])) for whole in wholes]  # noqa: RUF071
         if 0 in starts:
             raise refuse("prompt", "must have a token that all continuations leave whole: a first token has no score")
-        results = self.generate(wholes, SamplingParams(max_tokens=0, logprobs=0), echo=True)
+        results = self.generate(wholes, SamplingParams(max_tokens=0, min_tokens=0, logprobs=0), echo=True)
         return [
             sum((entry.logprob or 0.0 for entry in (result.logprobs or [])[start:]), 0.0)
             for result, start in zip(results, starts, strict=True)
@@ -193,6 +200,27 @@ def _each(params: Params, count: int) -> Sequence[SamplingParams]:
     if len(params) != count:
         raise refuse("params", f"has {len(params)} entries for {count} inputs; give one for each, or one for all")
     return params
+
+
+def _starts_with(messages: Any, kind: Any) -> bool:
+    return bool(expect(messages, list, "messages")) and isinstance(messages[0], kind)
+
+
+def _check_logits_fn(function: Callable[..., Any], vocab_size: int, context: int) -> None:
+    """Trace it once now, since a function that raises inside a step would stop the engine."""
+    import jax
+
+    row = [((1, vocab_size), np.float32), ((1, context), np.int32), ((1,), np.int32)]
+    try:
+        result = jax.eval_shape(jax.vmap(function), *(jax.ShapeDtypeStruct(*each) for each in row))
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise InvalidOption(
+            f"logits_fn(logits, history, length) must work under jax.jit, but raised {cause}"
+        ) from error
+    if getattr(result, "shape", None) != (1, vocab_size):
+        found = jax.tree.map(lambda array: list(array.shape[1:]), result)
+        raise InvalidOption(f"logits_fn must return one array of shape [{vocab_size}], not {found}")
 
 
 def _names(record: type, *left_out: str) -> list[str]:

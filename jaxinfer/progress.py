@@ -11,4 +11,5 @@ def track(items: Iterable[T], total: int, description: str, show: bool) -> Itera
         return items
     from rich import console, progress
 
-    return progress.track(items, description, total=total, console=console.Console(stderr=True))
+    # In a notebook rich would otherwise need ipywidgets, and warn without it.
+    return progress.track(items, description, total=total, console=console.Console(stderr=True, force_jupyter=False))

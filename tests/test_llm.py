@@ -6,9 +6,11 @@ import gc
 import json
 import random
 import shutil
+import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import jsonschema
@@ -20,6 +22,7 @@ from jaxinfer import LLM, SamplingParams
 from jaxinfer.errors import EngineError
 from jaxinfer.text.choice import Choice
 from jaxinfer.text.results import Result
+from tests.engine.driver import compilations, greedy
 from tests.reference import tiny
 from tests.text.asking import HELLO, calls_of, tool
 from tests.text.references import picture
@@ -40,8 +43,12 @@ def llm(tmp_path_factory):
 @pytest.fixture(scope="module")
 def llama():
     """Random weights and no tokenizer."""
-    with LLM(tiny.checkpoint("llama"), **SMALL) as llm:
+    with LLM(tiny.checkpoint("llama"), **SMALL, max_model_len=64) as llm:
         yield llm
+
+
+def with_logits_fn(function):
+    return LLM(tiny.checkpoint("llama"), **SMALL | {"max_num_seqs": 1}, max_model_len=64, logits_fn=function)
 
 
 def is_idle(llm):
@@ -60,10 +67,14 @@ def test_importing_loads_no_heavy_library_and_a_model_needs_none_for_grammars_im
 
 def test_a_folder_without_a_tokenizer_serves_ids_in_order(llama):
     expected = tiny.expected("llama")
-    short, long = llama.generate([np.array(expected.prompt[:3]), expected.prompt], [GREEDY.replace(max_tokens=1), GREEDY])
+    short, long = llama.generate(
+        [np.array(expected.prompt[:3]), expected.prompt], [GREEDY.replace(max_tokens=1), GREEDY]
+    )
     assert short.token_ids == [expected.logits[2].argmax()]
     assert (long.token_ids, long.text, long.finish_reason) == (expected.continuation, "", "length")
     assert llama.generate(expected.prompt, GREEDY)[0].token_ids == expected.continuation
+    for prompt in (np.array(expected.prompt), list(np.array(expected.prompt))):
+        assert [token for delta in llama.stream(prompt, GREEDY) for token in delta.token_ids] == expected.continuation
     assert llama.generate([]) == []
     np.testing.assert_allclose(llama.logits(expected.prompt), expected.logits, atol=2e-3)
 
@@ -88,7 +99,7 @@ def test_text_is_scored_as_its_tokens_are(llm):
         (lambda llm: llm.generate([1], regex="a"), "tokenizer"),
         (lambda llm: llm.chat(HELLO), "chat template"),
         (lambda llm: llm.chat("Hello"), "messages must be a list"),
-        (lambda llm: llm.stream([]), "empty"),
+        (lambda llm: llm.stream(np.array([], int)), "empty"),
         (lambda llm: llm.generate([[]]), "empty"),
         (lambda llm: llm.generate([10**6]), "not a token id"),
         (lambda llm: llm.generate([1], {"temperature": 0}), "must be a SamplingParams"),
@@ -97,6 +108,10 @@ def test_text_is_scored_as_its_tokens_are(llm):
         (lambda llm: llm.chat(HELLO, tool=[]), "use tools"),
         (lambda llm: llm.score([], [[1]]), "first token"),
         (lambda _: LLM(tiny.checkpoint("llama"), max_len=8), "max_model_len"),
+        (lambda llm: llm.update_params({}), "start from llm.params"),
+        (lambda _: with_logits_fn(lambda logits: logits), "logits, history, length.*TypeError"),
+        (lambda _: with_logits_fn(lambda logits, history, length: logits[:length]), "under jax.jit"),
+        (lambda _: with_logits_fn(lambda logits, history, length: history), r"one array of shape .*, not \[64\]"),
     ],
 )
 def test_a_mistake_is_a_value_error_that_says_what_to_do(llama, call, words):
@@ -134,7 +149,11 @@ def test_a_tool_call_follows_reasoning(tmp_path):
     with LLM(write_scripted(tmp_path, CALLING), **SMALL) as llm:
         for choice in ("auto", "required"):
             result = llm.chat(HELLO, tools=[tool("add", a={"type": "integer"})], tool_choice=choice)
-            assert (result.reasoning, calls_of(result), result.finish_reason) == (THOUGHT, [("add", {"a": 2})], "tool_calls")
+            assert (result.reasoning, calls_of(result), result.finish_reason) == (
+                THOUGHT,
+                [("add", {"a": 2})],
+                "tool_calls",
+            )
 
 
 def random_schema(rng, depth=2):
@@ -200,21 +219,61 @@ def test_results_are_readable_and_their_text_is_not_markup(llm):
     assert "&lt;think&gt;" in page and "<think>" not in page
 
 
-def test_new_params_take_effect(llama):
-    params = jax.tree.map(np.array, llama.params)
-    llama.update_params(jax.tree.map(np.zeros_like, params))
-    assert not llama.logits([1, 2]).any()
-    llama.update_params(params)
-    assert llama.generate(tiny.expected("llama").prompt, GREEDY)[0].token_ids == tiny.expected("llama").continuation
+def test_new_params_take_effect_with_no_compiling_and_no_stale_cache(llama):
+    expected, original = tiny.expected("llama"), llama.params
+    llama.generate(expected.prompt, GREEDY), llama.logits([1, 2])
+    zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), original)
+    with compilations() as seen:
+        llama.update_params(zeros)
+        jax.tree.map(lambda leaf: leaf.fill(1), zeros)  # the engine has its own copy
+        assert not llama.logits([1, 2]).any()
+        assert llama.generate(expected.prompt, GREEDY)[0].token_ids == [0] * 12  # and leaves zeros in the cache
+        llama.update_params(original)
+        assert llama.generate(expected.prompt, GREEDY)[0].token_ids == expected.continuation
+    assert seen == []
 
 
-def test_closing_or_dropping_a_model_stops_its_engine():
-    with LLM(tiny.checkpoint("llama"), **SMALL) as llm:
-        assert "float32" in repr(llm)
+def test_an_update_that_is_interrupted_while_it_waits_never_happens(llama, monkeypatch):
+    expected, engine, resume = tiny.expected("llama"), llama._pipeline.engine, threading.Event()
+    zeros = jax.tree.map(np.zeros_like, llama.params)
+    engine.submit([greedy(expected.prompt)], lambda _: resume.wait())
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Future, "result", lambda _: signal.raise_signal(signal.SIGINT))
+        llama.update_params(zeros)
+    resume.set()
+    assert llama.generate(expected.prompt, GREEDY)[0].token_ids == expected.continuation
+
+
+def test_a_dense_models_trace_starts_at_the_embeddings_and_has_no_experts(llama):
+    prompt = tiny.expected("llama").prompt[:11]
+    trace = llama.trace(prompt)
+    np.testing.assert_array_equal(trace.hidden_states[0], tiny.tensors("llama")["model.embed_tokens.weight"][prompt])
+    assert (trace.token_ids, trace.experts, trace.expert_weights) == (prompt, {}, {})
+    assert "11 tokens" in repr(trace)
+
+
+@pytest.mark.slow
+def test_a_logits_function_steers_every_draw_but_no_logprob():
+    def count_up(logits, history, length):
+        return logits.at[history[length - 1] + 1].set(1e4)
+
+    expected = tiny.expected("llama")
+    with with_logits_fn(count_up) as llm:
+        (result,) = llm.generate(expected.prompt[:3], SamplingParams(max_tokens=3, logprobs=0))
+    assert result.token_ids == [expected.prompt[2] + step for step in (1, 2, 3)]
+    assert result.logprobs[0].logprob == pytest.approx(log_softmax(expected.logits[2])[result.token_ids[0]], abs=2e-3)
+
+
+def test_closing_or_dropping_a_model_stops_its_engine_and_frees_its_arrays():
+    gc.collect()
+    before = len(jax.live_arrays())
+    with LLM(tiny.checkpoint("llama"), **SMALL, max_model_len=64) as llm:
+        assert "float32" in repr(llm) and len(jax.live_arrays()) > before
+    assert len(jax.live_arrays()) <= before
     assert "closed" in repr(llm)
     with pytest.raises(EngineError, match="closed"):
         llm.generate([1])
-    thread = LLM(tiny.checkpoint("llama"), **SMALL)._pipeline.engine._thread
+    thread = LLM(tiny.checkpoint("llama"), **SMALL, max_model_len=64)._pipeline.engine._thread
     gc.collect()
     thread.join(60)
     assert not thread.is_alive()

@@ -55,7 +55,10 @@ def adopt_params(tree: Params, lazy_params: Params, mesh: Mesh) -> Params:
 
     def adopt(name: str) -> jax.Array:
         target = abstract_param(wanted[name], mesh)
-        return _view(jax.device_put(given[name], target.sharding).astype(wanted[name].dtype), target.dtype)
+        leaf, dtype = given[name], wanted[name].dtype
+        # A NumPy array is copied: a CPU device could share its memory, which the user may go on to change.
+        leaf = leaf.astype(dtype) if isinstance(leaf, jax.Array) else np.array(leaf, dtype)
+        return _view(jax.device_put(leaf, target.sharding), target.dtype)
 
     return jax.tree.structure(lazy_params).unflatten(map(adopt, wanted))
 
