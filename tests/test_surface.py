@@ -1,0 +1,110 @@
+"""The public surface is what surface.txt lists. A line may be added; changing or removing one breaks users' code.
+
+After an addition, `python -m tests.test_surface` writes the file again.
+"""
+
+import inspect
+import tempfile
+from contextlib import closing
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+
+from jaxinfer_serving.batch.store import Store
+from jaxinfer_serving.cli.commands import build_parser
+from jaxinfer_serving.http.app import create_app
+from jaxinfer_serving.http.options import ServerOptions
+from jaxinfer_serving.service import Service
+
+import jaxinfer
+from jaxinfer import errors, sampling
+from jaxinfer.engine.options import EngineOptions
+from jaxinfer.engine.trace import Trace
+from jaxinfer.text.options import TextOptions
+from jaxinfer.text.requests import ChatRequest, CompletionRequest
+from jaxinfer.text.results import Delta, Result, TokenLogprob, ToolCall
+
+PINNED = Path(__file__).with_name("surface.txt")
+DOCS = PINNED.parent.parent / "docs"
+KEYWORDS = {  # what each `**options` takes
+    "LLM": [*fields(EngineOptions), *fields(TextOptions)],
+    "LLM.generate": [each for each in fields(CompletionRequest) if each.name not in ("prompt", "params")],
+    "LLM.chat": [each for each in fields(ChatRequest) if each.name not in ("messages", "params", "local_images")],
+}
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+
+
+def members(cls, prefix, hidden=()):
+    names = {*vars(cls), *(each.name for each in (fields(cls) if is_dataclass(cls) else ()))}
+    for name in sorted(name for name in names if not name.startswith("_") and name not in hidden):
+        member = getattr(cls, name, None)
+        yield f"{prefix}.{name}{signature(member) if inspect.isfunction(member) or inspect.ismethod(member) else ''}"
+
+
+def python_names():
+    for module in (jaxinfer, sampling):
+        for name in sorted(module.__all__):
+            yield f"{module.__name__}.{name}{'' if name == 'Breakers' else signature(getattr(module, name))}"
+    yield from members(jaxinfer.LLM, "LLM")
+    for method, keywords in KEYWORDS.items():
+        yield from (f"{method} keyword {each.name}={each.default!r}" for each in keywords)
+    for field in sampling.FIELDS:
+        yield from (f"SamplingParams keyword {name}={field.default!r}" for name in (field.name, *field.aliases))
+    for_front_ends = ("from_wire", "from_flags", "given", *(field.name for field in sampling.FIELDS))
+    yield from members(jaxinfer.SamplingParams, "SamplingParams", for_front_ends)
+    yield from members(sampling.Breakers, "Breakers", ["from_strings", *sampling.Breakers._fields])
+    for record in (Result, Delta, TokenLogprob, ToolCall, Trace):
+        yield from members(record, record.__name__, ["join"])
+    for name, error in inspect.getmembers(errors, inspect.isclass):
+        yield f"jaxinfer.errors.{name} is a {'ValueError' if issubclass(error, ValueError) else 'RuntimeError'}"
+
+
+def commands():
+    """The flags that several commands share are listed once."""
+    parser, takers = build_parser(), {}
+    for name, command in {"jaxinfer": parser, **parser._subparsers._group_actions[0].choices}.items():
+        operands = [action.metavar for action in command._actions if not action.option_strings]
+        yield f"command {name} {' '.join(operands)}"
+        for flag in (flag for action in command._actions for flag in action.option_strings):
+            takers.setdefault(flag, []).append(name)
+    yield from (f"flag {flag} of {' '.join(names)}" for flag, names in sorted(takers.items()))
+
+
+def routes():
+    with tempfile.TemporaryDirectory() as folder, closing(Store(Path(folder))) as store:
+        app = create_app(Service("model", []), store, ServerOptions())
+    for route in sorted(app.routes, key=lambda route: route.path):
+        yield from (f"route {method} {route.path}" for method in getattr(route, "methods", {"GET"}) - {"HEAD"})
+
+
+def surface():
+    return [*python_names(), *commands(), *routes()]
+
+
+def test_the_surface_is_the_pinned_one():
+    pinned, found = set(PINNED.read_text().splitlines()), set(surface())
+    assert not pinned - found, "these were changed or removed"
+    assert not found - pinned, "these are new; if they are meant to be public, run python -m tests.test_surface"
+
+
+def test_the_manual_has_every_sampling_field_as_it_is_declared():
+    manual = (DOCS / "sampling.md").read_text()
+    for field in sampling.FIELDS:
+        (row,) = [line for line in manual.splitlines() if line.startswith(f"| `{field.name}`") and field.help in line]
+        assert all(f"`{name}`" in row for name in (*field.aliases, *field.flags[1:]))
+        assert not isinstance(field.default, int | float) or f"| {field.default} |" in row
+    assert [name for name in sampling.__all__ if f"`{name}" not in manual] == []
+
+
+def test_the_manual_names_every_method_and_keyword_of_llm():
+    manual = (DOCS / "python.md").read_text()
+    names = [f"llm.{name}" for name in vars(jaxinfer.LLM) if not name.startswith("_")]
+    names += [f"`{each.name}`" for keywords in KEYWORDS.values() for each in keywords]
+    assert [name for name in names if name not in manual] == []
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(surface()) + "\n")
