@@ -77,7 +77,7 @@ def summarise(blueprint: Blueprint, target: Target, compiled: Compilation) -> Pl
     spare = target.memory - plan.weights_bytes_per_device - plan.cache_bytes_per_device
     if (temp := max(plan.temp_bytes_per_device, plan.prefill_temp_bytes_per_device)) > spare:
         reason = f"a step needs {temp / 1e9:.2f} GB of temporaries, and the cache leaves {spare / 1e9:.2f} GB"
-        return replace(plan, fits=False, reason=reason, alternatives=("a lower --kv-cache-tokens or --max-step-tokens",))
+        return replace(plan, fits=False, reason=reason, alternatives=("a lower --kv-cache-tokens",))
     return plan
 
 
@@ -88,7 +88,7 @@ def _compile(mesh: Mesh, function: Any, *args: Any) -> Executable:
 
 def _first_layers(blueprint: Blueprint) -> Blueprint:
     kinds = [(layer.attention_spec, type(layer.mlp)) for layer in blueprint.model.layers]
-    config = replace(blueprint.config, layers=min(len(kinds), 2 + max(map(kinds.index, kinds))))
+    config = replace(blueprint.config, layers=1 + max(map(kinds.index, kinds)))
     return _redraw(replace(blueprint, config=config), blueprint.mesh)
 
 

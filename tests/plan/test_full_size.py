@@ -21,11 +21,13 @@ PROOFS = [
     "llama-3.1-8b rtx4090",
     "qwen3-30b-a3b v6e:2x4",
     "qwen3-30b-a3b h100",
+    "xverse-moe-a4.2b h100 int8",
+]
+SLOW_PROOFS = [
     "qwen3-30b-a3b rtx4090 int4",
     "xverse-moe-a4.2b v6e:2x4",
     "xverse-moe-a4.2b v6e:2x4 int8",
     "xverse-moe-a4.2b h100",
-    "xverse-moe-a4.2b h100 int8",
     "xverse-moe-a36b v5e-64",
 ]
 
@@ -40,10 +42,12 @@ class Proof:
         self.on_gpu = isinstance(self.target.chip, targets.Gpu)
 
 
-@pytest.fixture(
-    scope="module",
-    params=[pytest.param(name, marks=pytest.mark.xdist_group(name), id=name.replace(" ", "-")) for name in PROOFS],
-)
+def case(name, *marks):
+    """With `--dist loadgroup`, one worker takes all tests of a proof, which is then compiled once."""
+    return pytest.param(name, marks=[pytest.mark.xdist_group(name), *marks], id=name.replace(" ", "-"))
+
+
+@pytest.fixture(scope="module", params=[*map(case, PROOFS), *(case(name, pytest.mark.slow) for name in SLOW_PROOFS)])
 def proof(request, tmp_path_factory):
     return Proof(tmp_path_factory.mktemp("model"), *request.param.split())
 
@@ -58,7 +62,7 @@ def test_every_layer_launches_the_tuned_kernels(proof):
     layers, backend = proof.config.layers, "gpu" if proof.on_gpu else "tpu"
     attention = "paged_attention" if proof.on_gpu else "ragged_paged_attention_kernel"
     assert proof.plan.kernels == {"attention": backend, "experts": backend}
-    for executable, count in ((proof.compiled.forward, layers), (proof.compiled.prefill, 2)):
+    for executable, count in ((proof.compiled.forward, layers), (proof.compiled.prefill, 1)):
         launches = Counter(launch.name for launch in executable.launches)
         floats = launches["grouped_matmul"] + launches["gmm"]
         assert launches[attention] == count

@@ -1,12 +1,16 @@
 """Plans, against sizes worked out from the models' published shapes."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
 from benchmarks.shapes import write_config
+from jaxinfer.engine.blueprint import weight_bytes
 from jaxinfer.engine.options import EngineOptions
-from jaxinfer.plan import plan
+from jaxinfer.models import read_config
+from jaxinfer.plan import plan, planner, targets
 
 pytestmark = pytest.mark.compile
 
@@ -35,6 +39,13 @@ def test_a_model_too_large_is_told_what_would_fit(tmp_path):
     assert all(text in str(result) for text in ("Does not fit on rtx4090", "61.1 GB", "--target h100"))
 
 
+def test_a_pod_slice_spreads_a_model_that_no_narrower_mesh_holds(tmp_path):
+    config, target = read_config(write_config(tmp_path, "xverse-moe-a36b")), targets.parse("v5e-64")
+    blueprint = planner.draw(config, target, EngineOptions())
+    assert dict(blueprint.mesh.shape) == {"data": 1, "expert": 64, "tensor": 1}
+    assert weight_bytes(blueprint.model, blueprint.mesh) == pytest.approx(2 * 255e9 / 64, rel=0.05)
+
+
 def test_options_that_overfill_the_card_are_named(tmp_path):
     folder = write_config(tmp_path, "llama-3.1-8b")
     assert "--dtype bfloat16" in plan(folder, "rtx4090", EngineOptions(dtype="float32")).alternatives
@@ -49,3 +60,13 @@ def test_a_layer_that_the_tuned_kernel_cannot_take_is_reported_as_xla(tmp_path):
     result = plan(folder, "v5p-8", options)
     assert result.kernels == {"attention": "xla", "experts": "tpu"}
     assert result.temp_bytes_per_device < result.cache_bytes_per_device / 4
+
+
+def test_the_command_prints_only_json_and_reads_only_the_config(tmp_path):
+    folder = write_config(tmp_path, "qwen3-30b-a3b")
+    command = [sys.executable, "-m", "jaxinfer_serving", "plan", str(folder), "--target", "v5e-1", "--json"]
+    result = subprocess.run([*command, "--quantize", "int8"], capture_output=True, text=True, timeout=1000)
+    assert result.returncode == 0, result.stderr
+    fields = json.loads(result.stdout)
+    assert not fields["fits"] and "--target v5e-4" in fields["alternatives"]
+    assert fields["weights_bytes_per_device"] == pytest.approx(30.5e9 + 151936 * 2048, rel=0.03)  # a bfloat16 table

@@ -1,7 +1,7 @@
 """Grouped matmuls for TPUs: JAX's `megablox.gmm`, and a kernel of the same plan for what that cannot do well.
 
 The grid has one step for each tile of rows that a group touches, so a group without rows is never read. Ours takes
-packed weights, which megablox rejects, and short steps, which the twenty small operations that plan its grid would slow.
+packed weights, which megablox rejects, and short steps, where the twenty operations that plan its grid would show.
 Given a CPU device, the kernels run under Pallas's interpreter.
 """
 
@@ -24,7 +24,7 @@ from jaxinfer.kernels.unpacking import decode, line_up
 
 TILE_BYTES = 2 * 2**20  # of one operand: long transfers, yet well inside the 16 MiB that a kernel gets by default
 CHUNK = 512  # inputs unpacked at a time
-SHORT = 512  # rows
+SHORT = 512  # rows, up to which floats take our kernel too
 
 
 class Visits(NamedTuple):
@@ -70,7 +70,7 @@ def grouped(
     visits, count = _visits(starts, height, len(x) // height)
     _, outputs, inputs = weight.shape
     if isinstance(weight, Packed):
-        stack = replace(weight, order=None, codes=in_hbm(weight.codes, device))
+        stack = jax.tree.map(partial(in_hbm, device=device), replace(weight, order=None))
         return _product(line_up(x, weight.order, inputs), stack, True, visits, count, height, dtype, device)
     # To save padding, a TPU stores an array with its last two axes swapped if only that fills the lanes.
     # Following suit is free, and anything else would copy every expert at every step.
