@@ -1,6 +1,6 @@
 """Time and peak memory of converting a model, and of reading every device's slices from either format.
 
-python benchmarks/checkpoints.py MODEL [--ep 2] [--tp 2]
+python benchmarks/checkpoints.py MODEL [--ep 2] [--tp 2] [--quantize int8]
 """
 
 import argparse
@@ -15,10 +15,10 @@ from pathlib import Path
 from jaxinfer_convert import resolve
 
 
-def convert(folder: Path, out: Path) -> None:
+def convert(folder: Path, out: Path, quantize: str | None) -> None:
     from jaxinfer.models.convert import convert
 
-    convert(folder, out)
+    convert(folder, out, quantize=quantize)
 
 
 def read(folder: Path, ep: int, tp: int) -> None:
@@ -51,12 +51,13 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--ep", type=int, default=1)
     parser.add_argument("--tp", type=int, default=1)
+    parser.add_argument("--quantize", help="Convert to int8 or int4.")
     args = parser.parse_args()
     folder = resolve(args.model, progress=True)
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch) / "converted"
         for name, *job in [
-            ("convert", convert, folder, out),
+            ("convert", convert, folder, out, args.quantize),
             ("read the original", read, folder, args.ep, args.tp),
             ("read the converted", read, out, args.ep, args.tp),
         ]:

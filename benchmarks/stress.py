@@ -20,6 +20,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
+from jaxinfer_serving.batch.entries import read_entries
 
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.text.pipeline import Pipeline
@@ -151,6 +152,22 @@ def confined(setting: Setting) -> str:
     return f"{len(responses)} attempts refused"
 
 
+def long_input(setting: Setting) -> str:
+    """Of a million-line batch input, only the ids stay in memory."""
+    path, lines, own = setting.folder / "long.jsonl", setting.count(10**6), psutil.Process()
+    with path.open("w") as file:
+        file.writelines(f'{{"custom_id": "{number}", "prompt": "{"x" * 1000}"}}\n' for number in range(lines))
+    before = peak = own.memory_info().rss
+    with path.open("rb") as file:
+        for entry in read_entries(file):
+            assert entry.problem is None
+            peak = peak if entry.line % 10_000 else max(peak, own.memory_info().rss)
+    assert entry.line == lines and peak - before < 200 * lines + 2**22, peak - before
+    size = path.stat().st_size
+    path.unlink()
+    return f"{lines} lines, {size >> 20} MiB, were read in {(peak - before) >> 20} MiB"
+
+
 def start_up(setting: Setting) -> str:
     """A port in use and a cache too large for memory are each one line, before any weight is read."""
     serve = command("serve", setting.model, "--file-storage-path", setting.folder / "other")
@@ -257,7 +274,10 @@ def sigterm(setting: Setting) -> str:
     return f"exited after {time.monotonic() - started:.1f} s, with --drain-seconds 5"
 
 
-CHECKS = {f.__name__: f for f in (fuzz, crowd, stalled, memory, confined, start_up, vanishing, failing, sigterm)}
+CHECKS = {
+    check.__name__: check
+    for check in (fuzz, crowd, stalled, memory, confined, long_input, start_up, vanishing, failing, sigterm)
+}
 
 
 def main() -> None:

@@ -55,8 +55,6 @@ class Blueprint:
         *preferred, mesh = candidate_meshes(devices, options, config.num_experts, config.kv_heads)
         mesh = next((m for m in preferred if _suits(config, m, kernels, memory)), mesh)
         model = Decoder(config, weights, mesh, kernels)
-        if config.quantizer:
-            config.quantizer.check_patterns(weights.taken.items())
         return cls(config, mesh, kernels, model, _choose_sizes(config, model, mesh, kernels, options, memory))
 
 

@@ -58,7 +58,7 @@ def _fp8(fields: Fields) -> Forms:
 
 
 def _awq(fields: Fields) -> Forms:
-    fields.choice("version", ("gemm", "GEMM"), "gemm")
+    fields.choice(fields.spelling("version", "format"), ("gemm", "GEMM"), "gemm")
     form = Form("awq", _bits(fields, "bits", 4), symmetric=False, columns=_group_size(fields))
     return [*_skipped(fields), (_ANY, form)]
 
@@ -132,11 +132,9 @@ _METHODS: dict[str, Callable[[Fields], Forms]] = {
 
 def _skipped(fields: Fields) -> Forms:
     """An entry is an expression for the start of a path, up to a dot, or the plain text of a path's end."""
-    forms: Forms = []
-    for entry in (*fields.texts("ignored_layers"), *fields.texts("modules_to_not_convert")):
-        start = rf"(model\.)?({entry})(\.|$)"
-        forms += [(pattern, None) for pattern in (start, f".*{re.escape(entry)}$") if _is_regex(pattern)]
-    return forms
+    entries = [*fields.texts("ignored_layers"), *fields.texts("modules_to_not_convert")]
+    starts, ends = "|".join(filter(_is_regex, entries)), "|".join(map(re.escape, entries))
+    return [(rf"(model\.)?({starts})(\.|$)|.*({ends})$", None)] if entries else []
 
 
 def _blocked(form: Form, fields: Fields, key: str) -> Form:

@@ -19,15 +19,13 @@ def load(folder, ep=1, tp=1, step=8, **options):
     return closing(Engine.load(folder, EngineOptions(**{"dtype": "float32"} | sizes | options)))
 
 
-def generate(engine, prompt, count, images=()):
-    """The updates of one greedy request."""
+def score(engine, prompt, images=()):
+    """The logprob of each token but the first."""
     updates = queue.SimpleQueue()
-    params = SamplingParams(temperature=0, max_tokens=count, logprobs=0)
-    engine.submit([Request(prompt, params, images=images)], updates.put)
-    for _ in range(count):
-        update = updates.get(timeout=600)
-        assert update.error is None
-        yield update
+    engine.submit([Request(prompt, SamplingParams(max_tokens=0, logprobs=0), images=images, score_prompt=True)], updates.put)
+    update = updates.get(timeout=600)
+    assert update.error is None
+    return np.array([each.logprob for each in update.prompt_logprobs])
 
 
 def assert_matches(folder, expected, ep=1, tp=1, **options):

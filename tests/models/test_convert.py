@@ -205,7 +205,7 @@ def test_damaged_tensor_is_named_and_not_read_as_zeros(damage, copy):
 def test_granite_converted_gives_the_tokens_of_transformers_on_another_mesh(tmp_path):
     convert(real.GRANITE, tmp_path / "out")
     case = real.cases(real.GRANITE)[0]
-    with load(tmp_path / "out", ep=2, tp=2) as engine:
+    with load(tmp_path / "out", ep=2, tp=2, step=32, dtype="bfloat16") as engine:
         logits = engine.logits(case.prompt + case.continuation)
     assert logits[len(case.prompt) - 1 : -1].argmax(axis=1).tolist() == case.continuation
     shutil.rmtree(tmp_path / "out")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxinfer.engine.request import Image
-from tests.models.engines import TOLERANCE, assert_matches, generate, load
+from tests.models.engines import TOLERANCE, assert_matches, load, score
 from tests.reference import tiny
 
 # Between them, these have every kind of layer and of padding. The other families are sharded in the slow tests.
@@ -25,11 +25,11 @@ def test_family_matches_transformers(name, ep, tp):
 
 
 @pytest.mark.parametrize("tp", [1, pytest.param(4, marks=pytest.mark.slow)])
-def test_yi_vl_answers_about_an_image_as_transformers_does(tp):
+def test_yi_vl_reads_an_image_as_transformers_does(tp):
     expected = tiny.expected_with_image()
     with load(tiny.checkpoint("yi_vl"), tp=tp) as engine:
-        images = (Image(expected.start, expected.pixels),)
-        updates = list(generate(engine, expected.prompt, len(expected.continuation), images))
-    assert [update.token for update in updates] == expected.continuation
-    last = expected.logits[-1]
-    assert updates[0].logprobs.logprob == pytest.approx(last.max() - np.log(np.exp(last).sum()), abs=TOLERANCE)
+        scores = score(engine, expected.prompt, (Image(expected.start, expected.pixels),))
+    logprobs = expected.logits - np.log(np.exp(expected.logits).sum(axis=1, keepdims=True))
+    after = np.arange(expected.start + len(expected.embeddings), len(expected.prompt))
+    wanted = logprobs[after - 1, np.array(expected.prompt)[after]]
+    np.testing.assert_allclose(scores[after - 1], wanted, atol=TOLERANCE, rtol=0)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax.sharding import AbstractMesh
-from jaxinfer_convert import CheckpointError
+from jaxinfer_convert import CheckpointError, resolve
 from jaxinfer_convert.quantized.computed import Constant
 from jaxinfer_convert.quantized.lazy import QuantizedSource
 from jaxinfer_convert.quantized.packed import Packed, pack, turn
@@ -18,9 +18,9 @@ from jaxinfer_convert.quantized.rounding import quantize
 from jaxinfer.errors import InvalidOption
 from jaxinfer.kernels import Kernels, linear
 from jaxinfer.models import Decoder, open_weights, read_config
-from tests.models.engines import assert_matches
+from tests.models.engines import assert_matches, load, score
 from tests.models.params import assert_same_params, build, lazy_params
-from tests.reference import tiny
+from tests.reference import real, tiny
 from tests.reference.tiny_quantized import CASES, checkpoint, checksum, tensors, words
 
 SHARDED = ("gptq", "int8")  # the others are sharded in the slow tests
@@ -54,6 +54,15 @@ def runs():
 @pytest.mark.parametrize(("name", "ep", "tp"), list(runs()))
 def test_logits_match_transformers_on_the_dequantised_weights(name, ep, tp):
     assert_matches(checkpoint(name), tiny.expected(name), ep, tp, **CASES[name].options or {})
+
+
+@pytest.mark.real
+def test_int8_hardly_moves_a_real_models_logprobs_or_perplexity():
+    case = real.cases(real.SMOLLM)[-1]
+    with load(resolve(real.SMOLLM), step=256, dtype="bfloat16", quantize="int8", max_model_len=1024) as engine:
+        moved = score(engine, case.prompt) - case.prompt_logprobs
+    assert np.abs(moved).mean() < 0.1
+    assert abs(np.expm1(-moved.mean())) < 0.02
 
 
 def weights_of(model):

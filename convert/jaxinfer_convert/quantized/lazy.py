@@ -21,10 +21,6 @@ BITS: dict[Kind, int] = {"int8": 8, "int4": 4, "fp8": 8, "fp4": 4}
 FLOAT32, BFLOAT16 = np.dtype(np.float32), np.dtype(ml_dtypes.bfloat16)
 
 
-class Disagreement(CheckpointError):
-    """Modules that are fused into one weight are not quantised alike."""
-
-
 @dataclass(frozen=True, eq=False)
 class Quantized(Computed):
     """`weight[..., o, i] = (codes[..., o, i] - zeros[..., o, g]) * scales[..., o, g]`, where `g = groups[..., i]`.
@@ -137,4 +133,4 @@ def _check_alike(tensors: Sequence[Tensor], parts: Sequence[Quantized | None], s
             problem = f"and {tensor.paths[0]} group their inputs differently"
         else:
             continue
-        raise Disagreement(f"{tensors[0].paths[0]} {problem}; they run as one matmul, so quantise or skip them alike")
+        raise CheckpointError(f"{tensors[0].paths[0]} {problem}; they run as one matmul, so quantise or skip both")

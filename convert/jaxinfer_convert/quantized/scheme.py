@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from jaxinfer_convert.files import CheckpointError
@@ -38,7 +39,13 @@ class Scheme:
     forms: tuple[tuple[str, Form | None], ...]  # None leaves it float
 
     def form(self, name: str) -> Form | None:
-        return next((form for pattern, form in self.forms if re.match(pattern, name.removesuffix(".weight"))), None)
+        path = name.removesuffix(".weight")
+        return next((form for pattern, form in self._compiled if pattern.match(path)), None)
+
+    @cached_property
+    def _compiled(self) -> list[tuple[re.Pattern[str], Form | None]]:
+        """A skip list can be longer than `re`'s own cache."""
+        return [(re.compile(pattern), form) for pattern, form in self.forms]
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,9 @@ def build_parser() -> ArgumentParser:
 
     command = add(convert, "OUT", generates=False)
     command.add_argument("out", metavar="OUT", help="The folder to make, which MODEL may then name.")
+    command.add_argument("--quantize", metavar="KIND", help="Round the weights to int8, or to int4 in groups of 32.")
+    doc = "Modules to leave as floats: dotted paths or parts of them, with *."
+    command.add_argument("--quantize-skip", action="extend", nargs="+", default=[], metavar="PATTERN", help=doc)
     command.add_argument("--dry-run", action="store_true", help="Print the mapping of tensor names; write nothing.")
 
     command = add(plan, "--target TARGET", generates=False)
@@ -159,7 +162,8 @@ def convert(args: Namespace) -> None:
     """Write a self-contained Orbax checkpoint."""
     from jaxinfer.models import convert
 
-    mapping = convert.convert(args.model, args.out, dry_run=args.dry_run, progress=True)
+    rounding = {"quantize": args.quantize, "quantize_skip": args.quantize_skip}
+    mapping = convert.convert(args.model, args.out, **rounding, dry_run=args.dry_run, progress=True)
     print("\n".join(mapping) if args.dry_run else f"Wrote {args.out}")
 
 
