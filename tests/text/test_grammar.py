@@ -67,6 +67,8 @@ XML_SCHEMA = {
 # request, accepted texts, refused texts
 LANGUAGES = [
     ({"response_format": {"type": "text"}}, ["anything"], []),
+    ({"json_schema": {"type": "number", "exclusiveMinimum": 39, "maximum": 39.5}}, ["39.01", "39.5"], ["39", "39.0"]),
+    ({"json_schema": {"items": {"minimum": -0.5, "exclusiveMaximum": 0}}}, ["[-0.25]"], ["[-0]", "[0]"]),
     (
         {"response_format": {"type": "json_object"}},
         ["{}", '{\n    "a": [1, "é"]\n}'],

@@ -19,6 +19,7 @@ BLANKS = "BLANKS?"
 
 # Room for a line break and deep indentation, but not for a model to pad until its token limit.
 _BLANKS = r"[ \t]{1,2}|(\r?\n){1,2}[ \t]{0,24}"
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _UNICODE_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|x([0-9a-fA-F]{2})|.)")
 
 
@@ -65,9 +66,8 @@ class Lark:
 
     def json(self, schema: Mapping[str, Any]) -> str:
         try:
-            return self.rule(
-                "%json " + json.dumps({**schema, "x-guidance": {"whitespace_pattern": _BLANKS}}, allow_nan=False)
-            )
+            guided = {**_close_narrow_ranges(dict(schema)), "x-guidance": {"whitespace_pattern": _BLANKS}}
+            return self.rule(f"%json {json.dumps(guided, allow_nan=False)}")
         except ValueError:
             raise refuse(self.param, "holds a schema with a number that is not finite") from None
 
@@ -81,6 +81,21 @@ class Lark:
         name = f"grammar_{len(self._others)}"
         self._others.append({"name": name, "lark_grammar": lark if LLMatcher.validate_grammar(regular) else regular})
         return f"@{name}"
+
+
+def _close_narrow_ranges(node: Any) -> Any:
+    """llguidance lets a whole, exclusive bound through if the other is less than 1 away, so move it just inside."""
+    if isinstance(node, list):
+        return [_close_narrow_ranges(each) for each in node]
+    if not isinstance(node, dict):
+        return node
+    schema = {key: value if key in ("const", "enum") else _close_narrow_ranges(value) for key, value in node.items()}
+    bounds = {key: node[key] for key in _BOUNDS if type(node.get(key)) in (int, float) and abs(node[key]) < 1e9}
+    for key in bounds.keys() & {"exclusiveMinimum", "exclusiveMaximum"}:
+        inward = 1 if key == "exclusiveMinimum" else -1
+        if bounds[key] % 1 == 0 and any(2e-6 < inward * (other - bounds[key]) < 1 for other in bounds.values()):
+            schema[key] = round(bounds[key] + inward * 1e-6, 6)
+    return schema
 
 
 def _spell_escape(match: re.Match[str]) -> str:
