@@ -42,7 +42,7 @@ def public_params(params: Params, lazy_params: Params) -> Params:
 
 
 def adopt_params(tree: Params, lazy_params: Params, mesh: Mesh) -> Params:
-    """Check a user's tree against the model, and bring it into the types and shardings that the step was compiled for."""
+    """Check a user's tree against the model, and give it the types and shardings that the step was compiled for."""
     given, wanted = (
         {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in jax.tree.leaves_with_path(t)}
         for t in (tree, lazy_params)

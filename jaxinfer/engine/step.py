@@ -103,7 +103,7 @@ class Step:
         )
 
     def trace(self, params: Params, cache: Cache, last: Array, packed: Array) -> tuple[Cache, list[Any]]:
-        """`forward`, a stage at a time. Also returns the hidden state and routing after the embedding and each layer."""
+        """`forward`, a stage at a time. Also gives the hidden state and routing after the embedding and each layer."""
         x, layout, context, table = self._begin(params["embed"], cache.table, cache.hidden, last, packed)
         pools, seen = list(cache.pools), [(x, None)]
         for index, layer in enumerate(self._watched_layers):

@@ -22,7 +22,9 @@ def load(folder, ep=1, tp=1, step=8, **options):
 def score(engine, prompt, images=()):
     """The logprob of each token but the first."""
     updates = queue.SimpleQueue()
-    engine.submit([Request(prompt, SamplingParams(max_tokens=0, logprobs=0), images=images, score_prompt=True)], updates.put)
+    engine.submit(
+        [Request(prompt, SamplingParams(max_tokens=0, logprobs=0), images=images, score_prompt=True)], updates.put
+    )
     update = updates.get(timeout=600)
     assert update.error is None
     return np.array([each.logprob for each in update.prompt_logprobs])
