@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -51,8 +51,9 @@ def pack(ranks: Sequence[Sequence[Chunk]], bucket: int, sizes: Sizes, image_toke
                 for position in range(max(start, image.start), min(end, image.start + image_tokens)):
                     tokens[offset + position] = IMAGE
         places = (0, bucket, *range(2 * bucket, len(row), min(bucket, sizes.max_num_seqs)))
-        for place, values in zip(places, (tokens, cache_slots, slots, counts, lengths), strict=True):
-            struct.pack_into(f"{len(values)}i", row, place * row.itemsize, *values)  # NumPy reads a list more slowly
+        columns: list[list[Any]] = [tokens, cache_slots, slots, counts, lengths]
+        for place, values in zip(places, columns, strict=True):  # NumPy reads a list more slowly than `struct` does
+            struct.pack_into(f"{len(values)}i", row.data, place * row.itemsize, *values)
     return packed.ravel()
 
 

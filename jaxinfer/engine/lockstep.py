@@ -4,6 +4,7 @@ import hashlib
 import logging
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import jax
 from jaxinfer_convert import resolve
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 
 def lead(leader: Leader, folder: Path, options: EngineOptions, progress: bool) -> Runner:
     """Load on every host, and return a runner whose commands reach them all."""
-    memories = [startup.free_memory(), *leader.greetings]
+    memories: list[Any] = [startup.free_memory(), *leader.greetings]
     memory = None if None in memories else min(memories)
     leader.send("load", memory=memory)
     runner = startup.load_runner(folder, options, memory, progress)

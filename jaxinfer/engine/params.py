@@ -31,7 +31,7 @@ def load_params(lazy_params: Params, mesh: Mesh, progress: bool = False) -> Para
     readers = ThreadPoolExecutor(READERS)
     try:
         arrays = readers.map(partial(_load, mesh=mesh), leaves)
-        return tree.unflatten(track(arrays, len(leaves), "Loading weights", progress))
+        return jax.tree.unflatten(tree, track(arrays, len(leaves), "Loading weights", progress))
     finally:
         readers.shutdown(cancel_futures=True)
 
@@ -60,7 +60,7 @@ def adopt_params(tree: Params, lazy_params: Params, mesh: Mesh) -> Params:
         leaf = leaf.astype(dtype) if isinstance(leaf, jax.Array) else np.array(leaf, dtype)
         return _view(jax.device_put(leaf, target.sharding), target.dtype)
 
-    return jax.tree.structure(lazy_params).unflatten(map(adopt, wanted))
+    return jax.tree.unflatten(jax.tree.structure(lazy_params), map(adopt, wanted))
 
 
 def _load(lazy: Lazy, mesh: Mesh) -> jax.Array:

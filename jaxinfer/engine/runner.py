@@ -49,7 +49,7 @@ class Runner:
         """`settings` are the leaves of a `sampling.Settings`."""
         padded = np.zeros(self.step.sizes.max_model_len, np.int32)
         padded[: len(prompt)] = prompt
-        whole = self._put((self._settings_tree.unflatten(settings), padded, np.int32(len(prompt))), WHOLE)
+        whole = self._put((jax.tree.unflatten(self._settings_tree, settings), padded, np.int32(len(prompt))), WHOLE)
         self.draws = self.step.admit(self.draws, self._put(slot), *whole)
 
     @_command

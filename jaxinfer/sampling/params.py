@@ -98,8 +98,8 @@ class SamplingParams:
         flags="--sampler-seq --sampling-seq",
     )
 
-    _given: Mapping[str, Any]
-    _inherited: Mapping[str, Any]
+    _given: Mapping[str, Any] = field(init=False)
+    _inherited: Mapping[str, Any] = field(init=False)
 
     def __init__(self, /, **values: Any) -> None:
         self._settle(_checked(values), {})

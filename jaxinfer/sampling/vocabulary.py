@@ -1,10 +1,11 @@
 """What the sampler needs to know of a tokenizer."""
 
+from collections.abc import Hashable
 from typing import Protocol
 
 
-class Vocabulary(Protocol):
-    """Must be hashable and must not change, since what is derived from it is cached."""
+class Vocabulary(Hashable, Protocol):
+    """Must not change, since what is derived from it is cached."""
 
     @property
     def size(self) -> int: ...

@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxinfer_convert.quantized.packed import Packed
 from jaxtyping import Array, Float, Int
 
 from jaxinfer.kernels.experts.weights import Activation, ExpertWeights
@@ -36,7 +37,7 @@ def experts(
 
     def weights_of(expert: Array) -> ExpertWeights:
         one = jax.tree.map(lambda stack: lax.dynamic_index_in_dim(stack, expert, keepdims=False), weights)
-        return ExpertWeights(*(None if part is None else widen(part) for part in one))
+        return jax.tree.map(widen, one, is_leaf=lambda part: isinstance(part, Packed))
 
     def tile(w: ExpertWeights, size: int, end: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         """Run the sorted assignments from `first` on. Those past `end` land in a spare row of `out`."""

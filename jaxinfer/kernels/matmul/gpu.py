@@ -126,7 +126,7 @@ def _kernel(
 ) -> None:
     tile, band, split = (pl.program_id(axis) for axis in range(3))
     group, first, end = (field[tile] for field in tiles)
-    (_, rows, width), (sources, inputs) = out.shape, x.shape
+    (rows, width), (sources, inputs) = out.shape[1:], x.shape
     packed = isinstance(weight, Packed)
     share = pl.cdiv(inputs, blocking.depth * blocking.splits)
 

@@ -166,7 +166,7 @@ def _times_packed(x: Any, weight: Packed) -> Float[Array, "height band"]:
     chunk = max(CHUNK, 16 * (run or 0))  # 16 runs fill a register with bfloat16 scales
 
     def add(size: int, index: Array | int, total: Array) -> Array:
-        def span(per_entry: int) -> pl.Slice:
+        def span(per_entry: int) -> pl.Slice | slice:
             step = chunk // per_entry
             start = index * step if isinstance(index, int) else pl.multiple_of(index * step, step)
             return pl.ds(start, size // per_entry)

@@ -48,7 +48,7 @@ class BatchManager:
         if self._store.file(asked.input_file_id).purpose != "batch":
             raise InvalidRequest(f"{asked.input_file_id} holds results, not requests", "input_file_id")
         now = int(time.time())
-        times = {"created_at": now, "expires_at": now + WINDOW_SECONDS}
+        times: dict[str, Any] = {"created_at": now, "expires_at": now + WINDOW_SECONDS}
         batch = Batch(id=new_id("batch_"), model=self._service.model, **asked.model_dump() | times)
         self._store.save(batch)
         self._launch(batch.id)

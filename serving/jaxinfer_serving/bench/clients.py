@@ -37,7 +37,8 @@ def over_http(url: str, model: str, api_key: str | None, prompt: str, tokens: in
         json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}}).encode(),
         {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
     )
-    sent, arrivals, usage = time.perf_counter(), [], {}
+    usage: dict[str, int] = {}
+    sent, arrivals = time.perf_counter(), []
     try:
         with urlopen(request, timeout=PATIENCE_SECONDS) as response:
             for line in response:

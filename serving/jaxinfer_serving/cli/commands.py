@@ -209,7 +209,8 @@ def _loader(args: Namespace, warm: bool = False) -> Callable[..., Pipeline]:
 def _load(model: str, *settings: Any, warm: bool, **extras: Any) -> Pipeline:
     from jaxinfer.text.pipeline import Pipeline
 
-    pipeline = Pipeline.load(model, *settings, progress=True, **extras)
+    extras["progress"] = True
+    pipeline = Pipeline.load(model, *settings, **extras)
     logger.info("%s", pipeline.engine.summary)
     if warm:
         pipeline.engine.warm_up(progress=True)

@@ -66,7 +66,8 @@ def generation_body(request: type[Generation]) -> type[BaseModel]:
 
 
 def document(operations: Sequence[Operation], secured: bool, public: Sequence[str]) -> Json:
-    models = dict.fromkeys([Error, *(model for each in operations for model in (each.body, each.reply) if model)])
+    used: list[Any] = [model for each in operations for model in (each.body, each.reply) if model]
+    models = dict.fromkeys([*used, Error])
     _, schemas = models_json_schema([(m, "validation") for m in models], ref_template="#/components/schemas/{model}")
     paths: dict[str, Json] = {}
     for each in operations:

@@ -27,7 +27,7 @@ UNSUPPORTED = {
 
 
 class StreamOptions(BaseModel, frozen=True, strict=True):
-    include_usage: bool | None = Field(None, description="Send the totals in one more chunk, before [DONE].")
+    include_usage: bool | None = Field(default=None, description="Send the totals in one more chunk, before [DONE].")
 
 
 class Envelope(BaseModel, frozen=True, strict=True):
