@@ -1,6 +1,5 @@
 """Everything about an engine that can be settled without touching a device or reading a weight."""
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,8 +20,7 @@ from jaxinfer.models.quantization import with_quantizer
 from jaxinfer.parallel.mesh import candidate_meshes
 from jaxinfer.sampling import initial_state
 
-log = logging.getLogger(__name__)
-
+GPU_MEMORY_SHARE = 0.92  # what JAX is allowed to take
 USABLE_MEMORY = 0.95  # the rest is left to fragmentation and the compiled programs
 WEIGHTS_SHARE = 0.75  # above this, a wider mesh is preferred, to leave room for the cache
 CPU_CACHE_TOKENS, CPU_CACHE_BYTES = 32_768, 1 << 30  # a CPU's memory is shared with everything else
@@ -118,7 +116,6 @@ def _choose_sizes(
                 f"max_model_len={context} is more than the cache's {pages * page_size} tokens; "
                 "lower it, or raise kv_cache_tokens"
             )
-        log.warning(f"The cache holds {pages * page_size} tokens, so the context is cut to that from {context}.")
         context = pages * page_size
     # Padding costs a CPU as much as real tokens do, so its buckets lie closer together.
     return Sizes(context, seqs, step_tokens, page_size, pages, bucket_stride=64 if on_cpu else 1024)

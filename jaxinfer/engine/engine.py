@@ -4,7 +4,7 @@ import atexit
 import logging
 import queue
 import threading
-from collections import abc
+from collections import abc, deque
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -45,7 +45,7 @@ class Ticket:
         """Stop one of the requests, or all. Their pages are free before the next step is scheduled."""
         for sequence in self._sequences if index is None else [self._sequences[index]]:
             if not sequence.done:
-                self._engine._inbox.put(partial(self._engine._loop.drop, sequence))
+                self._engine._cancelled.append(sequence)
 
 
 class Engine:
@@ -66,6 +66,7 @@ class Engine:
         self.failure: Exception | None = None
 
         self._inbox: queue.SimpleQueue[abc.Callable[[], object] | None] = queue.SimpleQueue()  # None ends the thread
+        self._cancelled: deque[Sequence] = deque()  # apart from the inbox, which a task may keep waiting
         self._lock = threading.Lock()  # makes checking the next two and posting to the inbox one act
         self._refusal: EngineError | None = None
         self._posted = 0  # sequences still in the inbox
@@ -230,6 +231,8 @@ class Engine:
 
     def _step(self) -> None:
         try:
+            while self._cancelled:
+                self._loop.drop(self._cancelled.popleft())
             self._loop.step()
         except Exception as error:  # the donated buffers are lost, so nothing can go on
             log.exception("A step failed, and the engine has stopped.")

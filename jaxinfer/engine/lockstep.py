@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jaxinfer_convert import resolve
 
 from jaxinfer.engine import startup
@@ -60,6 +61,7 @@ def follow(follower: Follower, model: str, options: EngineOptions) -> None:
 
 
 def _identity(runner: Runner, options: EngineOptions) -> dict[str, str]:
-    """What must be the same on every host."""
-    model = hashlib.sha256(repr(runner.step.blueprint.config).encode()).hexdigest()
+    """What must be the same on every host. The last norm, which each holds whole, tells fine-tunes apart."""
+    norm = np.asarray(runner.params["head"]["norm"]["weight"].addressable_data(0))
+    model = hashlib.sha256(repr(runner.step.blueprint.config).encode() + norm.tobytes()).hexdigest()
     return {"model": model, **{name: repr(value) for name, value in asdict(options).items()}}

@@ -50,7 +50,11 @@ class Loop:
         return self._flight is not None or any(each.running or each.waiting for each in self.schedulers)
 
     def add(self, sequence: Sequence) -> None:
-        sequence.rank = max(range(len(self.schedulers)), key=lambda rank: self.schedulers[rank].room)
+        """It goes to the rank with most free cache among those with a free slot, or else to the shortest queue."""
+        if sequence.done:  # cancelled before it got here
+            return
+        merits = [(min(each.spare_slots, 1), each.room) for each in self.schedulers]
+        sequence.rank = merits.index(max(merits))
         self.schedulers[sequence.rank].add(sequence)
 
     def drop(self, sequence: Sequence) -> None:

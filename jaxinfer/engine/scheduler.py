@@ -32,6 +32,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.waiting: OrderedDict[Sequence, int] = OrderedDict()  # with the pages that each will need
         self._page_size, self._max_tokens, self._prefix_cache = page_size, max_tokens, prefix_cache
+        self._max_seqs = max_seqs
         self._slots = list(reversed(range(max_seqs)))
         self._wanted = 0  # the sum over `waiting`
 
@@ -39,6 +40,11 @@ class Scheduler:
     def room(self) -> int:
         """The pages that would be left if every waiting sequence were admitted."""
         return self.pool.available - self._wanted
+
+    @property
+    def spare_slots(self) -> int:
+        """Negative if sequences are waiting for one."""
+        return self._max_seqs - len(self.running) - len(self.waiting)
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = -(-sequence.length // self._page_size)
@@ -48,7 +54,7 @@ class Scheduler:
         """Take back all that a finished or cancelled sequence holds."""
         if sequence in self.waiting:
             self._wanted -= self.waiting.pop(sequence)
-        else:
+        elif sequence.slot is not None:
             self.running.remove(sequence)
             self.pool.release(sequence.pages)
         if sequence.slot is not None:

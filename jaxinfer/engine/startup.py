@@ -1,6 +1,7 @@
 """From a folder to a runner that is ready: process settings, loading and warming up."""
 
 import ctypes
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxinfer import sampling
-from jaxinfer.engine.blueprint import Blueprint
+from jaxinfer.engine.blueprint import GPU_MEMORY_SHARE, Blueprint
 from jaxinfer.engine.inputs import packed_size
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.engine.params import load_params
@@ -23,12 +24,15 @@ from jaxinfer.models import open_weights, read_config
 from jaxinfer.parallel.mesh import DATA
 from jaxinfer.progress import track
 
+log = logging.getLogger(__name__)
+
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3  # from glibc's malloc.h
 
 
 def configure_jax() -> None:
     """Defaults that suit an engine. Whatever the user has set stays."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")  # counts only if JAX has not opened a GPU yet
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses to have both spellings
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))  # read when a GPU is opened
     if jax.config.values["jax_compilation_cache_dir"] is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "jaxinfer"))
@@ -56,6 +60,8 @@ def load_runner(
 ) -> Runner:
     config = read_config(folder)
     step = Step(Blueprint.draw(config, open_weights(folder, config), options, jax.devices(), memory), logits_fn)
+    if not options.max_model_len and (context := step.sizes.max_model_len) < config.max_positions:
+        log.warning(f"The cache holds {context} tokens, so the context is cut to that from {config.max_positions}.")
     runner = Runner(step, load_params(step.lazy_params, step.mesh, progress))
     if step.blueprint.kernels.platform == "cpu":
         _keep_freed_memory()

@@ -10,13 +10,12 @@ from jax.sharding import PartitionSpec as P
 from jaxinfer_convert.tensor import Tensor
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxinfer.errors import InvalidOption
 from jaxinfer.kernels.experts.weights import ExpertWeights
 from jaxinfer.layers.config import ExpertsConfig, ModelConfig
 from jaxinfer.layers.mlp import Mlp
 from jaxinfer.layers.scope import Scope
 from jaxinfer.layers.sharding import Split, arrange
-from jaxinfer.parallel.mesh import EXPERT, TENSOR
+from jaxinfer.parallel.mesh import EXPERT, TENSOR, check_ep
 
 
 class Routing(NamedTuple):
@@ -64,10 +63,7 @@ class Experts(nnx.Module):
 
     def __init__(self, scope: Scope, config: ModelConfig, experts: ExpertsConfig) -> None:
         count, hidden, ep, tp = experts.count, config.hidden_size, scope.shards.ep, scope.shards.tp
-        if count % ep:
-            sizes = [str(size) for size in range(1, count + 1) if count % size == 0]
-            choices = f"{', '.join(sizes[:-1])} or {count}" if count > 1 else "1"
-            raise InvalidOption(f"ep={ep} does not divide {count} experts; use {choices}")
+        check_ep(ep, count)
         width = Split.even(experts.width, tp)
 
         def fused(kind: str, *rest: int) -> Tensor:

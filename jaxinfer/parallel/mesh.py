@@ -26,23 +26,30 @@ def candidate_meshes(devices: Sequence[jax.Device], options: EngineOptions, expe
     The other devices hold further copies. Wider copies come next, for models that need the memory.
     """
     count, dp = len(devices), options.dp
+    # On several hosts, a device left out could leave its host with nothing to run.
+    several_hosts = len({device.process_index for device in devices}) > 1
     if options.ep or options.tp or (dp or 1) > count:
         ep, tp = options.ep or 1, options.tp or 1
-        if experts % ep:
-            divisors = ", ".join(str(n) for n in range(1, experts + 1) if experts % n == 0)
-            raise InvalidOption(f"ep={ep} does not divide {experts} experts; use one of {divisors}")
-        # On several hosts, a device left out could leave its host with nothing to run.
-        several_hosts = len({device.process_index for device in devices}) > 1
+        check_ep(ep, experts)
         dp = dp or (max(1, count // (ep * tp)) if several_hosts else 1)
         if dp * ep * tp > count or (several_hosts and dp * ep * tp < count):
             hint = "; JAX_NUM_CPU_DEVICES sets the number of CPU devices" if devices[0].platform == "cpu" else ""
             raise InvalidOption(f"dp={dp} × ep={ep} × tp={tp} is {dp * ep * tp} devices, but there are {count}{hint}")
         return [make_mesh(devices, dp, ep, tp)]
 
+    if several_hosts and dp and count % dp:
+        raise InvalidOption(f"dp={dp} does not divide the {count} devices, and several hosts must use them all")
     widths = [count // dp] if dp else [n for n in range(1, count + 1) if count % n == 0]
     best = max((width for width in widths if kv_heads % width == 0), default=widths[0])
     splits = [(width, math.gcd(width, experts or 1)) for width in widths if width >= best]
     return [make_mesh(devices, dp or count // width, ep, width // ep) for width, ep in splits]
+
+
+def check_ep(ep: int, experts: int) -> None:
+    if experts % ep:
+        sizes = [str(size) for size in range(1, experts) if experts % size == 0]
+        choices = f"{', '.join(sizes)} or {experts}" if sizes else "1"
+        raise InvalidOption(f"ep={ep} does not divide {experts} experts; use {choices}")
 
 
 def describe(mesh: Mesh) -> str:

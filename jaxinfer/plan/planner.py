@@ -88,7 +88,8 @@ def _compile(mesh: Mesh, function: Any, *args: Any) -> Executable:
 
 def _first_layers(blueprint: Blueprint) -> Blueprint:
     kinds = [(layer.attention_spec, type(layer.mlp)) for layer in blueprint.model.layers]
-    config = replace(blueprint.config, layers=1 + max(map(kinds.index, kinds)))
+    quantizer = blueprint.config.quantizer and replace(blueprint.config.quantizer, skip=())  # it may name later layers
+    config = replace(blueprint.config, layers=1 + max(map(kinds.index, kinds)), quantizer=quantizer)
     return _redraw(replace(blueprint, config=config), blueprint.mesh)
 
 

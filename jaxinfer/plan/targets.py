@@ -8,11 +8,11 @@ from typing import Any
 
 from jax.experimental import topologies
 
+from jaxinfer.engine.blueprint import GPU_MEMORY_SHARE
 from jaxinfer.errors import InvalidOption
 
 GIB = 2**30
 COMPILERS = {"tpu": ("libtpu",), "cuda": ("jax_cuda13_plugin", "jax_cuda12_plugin")}  # the modules of each extra
-GPU_MEMORY_SHARE = 0.92  # what `engine.startup` lets JAX take
 
 
 @dataclass(frozen=True)

@@ -147,7 +147,7 @@ class SamplingParams:
     def from_generation_config(cls, config: Mapping[str, Any]) -> Self:
         """A model's own defaults, from its generation_config.json."""
         values = {key: value for key, value in config.items() if key in _BY_NAME and _BY_NAME[key].flags}
-        if config.get("do_sample") is False and values.get("temperature") is None:
+        if config.get("do_sample") is False:
             values["temperature"] = 0
         try:
             return cls(**values)

@@ -69,6 +69,7 @@ class Job:
         self._waker = waker
         self._wake_at = 1  # unread tokens
         self._has_stops = any(plan.decoding.stops for plan in plans)
+        self._scores = any(plan.request.score_prompt for plan in plans)
         # There is no lock for the engine's thread to wait on. It appends, and then looks for a reader to wake; a reader
         # signs up, and then looks for news. One of the two always sees the other.
         self._inbox: list[Update] = []
@@ -154,7 +155,8 @@ class Job:
             while self._open:
                 if not self._inbox and self._must_wait(partial(self._waker.wake, news := loop.create_future())):
                     await news
-                if deltas := self._read():
+                # A scored prompt arrives whole, and spelling out its tokens would hold up every other stream.
+                if deltas := await asyncio.to_thread(self._read) if self._scores else self._read():
                     yield deltas
         finally:
             self.cancel()

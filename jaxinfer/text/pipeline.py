@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from jaxinfer_convert import resolve
 
 from jaxinfer.engine.options import EngineOptions
-from jaxinfer.sampling import SamplingParams
+from jaxinfer.sampling import SamplingParams, prepare
 from jaxinfer.text.checks import expect, token_ids, unicode
 from jaxinfer.text.choice import Plan
 from jaxinfer.text.job import Job, Waker
@@ -55,7 +55,13 @@ class Pipeline:
         engine = Engine.load(
             folder, options or EngineOptions(), vocabulary=vocabulary, end_ids=text.end_ids, progress=progress, **extras
         )
-        return cls(engine, text, defaults)
+        pipeline = cls(engine, text, defaults)
+        try:  # a default that the vocabulary cannot honour would fail every request
+            prepare(pipeline.defaults, 0, engine.vocab_size, text.end_ids, vocabulary)
+        except ValueError:
+            engine.close()
+            raise
+        return pipeline
 
     def chat(self, request: ChatRequest) -> Job:
         return self.start(self.planner.chat(request))

@@ -56,7 +56,7 @@ class Planner:
         parsing = Parsing(model.reasoning_format, tools, prompt.turn, request.separate_reasoning, trim=model.style.trim)
         decoding = self._with_parser(self._decoding(request, params.stop + model.style.stop), parsing, demand)
         decoding = replace(decoding, stream_reasoning=request.stream_reasoning)
-        calls = offer if offer and tools and (offer.required or any(each.strict for each in offer.functions)) else None
+        calls = offer if offer and tools and (offer.required or tools.strict or tools.needs_marker) else None
         constraint = self._constraint(params, demand, calls, parsing, budget)
         return self._plans(tokens, params, decoding, constraint, images=images)
 
@@ -113,7 +113,7 @@ class Planner:
         special = self._model.tokenizer.special
         shown = {text: token for text, token in special.items() if token in decoding.special and text in markers}
         erased = [text for text in shown if parsing.separate or text not in reasoning]
-        if demand and not demand.whole:  # its grammar allows no special token, so any such text was spelled out
+        if demand and not demand.whole:  # its grammar allows special tokens only in calls, so others were spelled out
             erased = []
         parsing = replace(parsing, erased=tuple(erased))
         return replace(decoding, parsing=parsing, skipped=decoding.special - set(shown.values()))
@@ -140,11 +140,17 @@ class Planner:
         return budget
 
     def _tools(self, offer: Offer | None, demand: Demand | None) -> Tools | None:
-        if offer and offer.required and demand:
+        if not offer:
+            return None
+        strict = frozenset(each.name for each in offer.functions if each.strict)
+        if demand and offer.required:
             raise refuse(demand.param, "cannot be combined with a required or named tool_choice")
-        if offer and self._model.tool_format:
-            return Tools(self._model.tool_format, {each.name: each.schema for each in offer.functions}, offer.parallel)
-        if offer and (offer.required or any(each.strict for each in offer.functions)):
+        if demand and demand.whole and strict:
+            raise refuse(demand.param, "is a structural tag, which describes the calls too; drop strict from the tools")
+        if self._model.tool_format:
+            schemas, needs_marker = {each.name: each.schema for each in offer.functions}, demand and not demand.whole
+            return Tools(self._model.tool_format, schemas, offer.parallel, strict, bool(needs_marker))
+        if offer.required or strict:
             raise refuse("tools", "cannot be required or strict while --tool-call-parser is none")
         return None
 

@@ -10,6 +10,7 @@ from jaxinfer.text.checks import expect, optional, refuse
 Prompt = str | Sequence[int]
 Json = Mapping[str, Any]
 
+TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "n_predict")
 _ALIASES = {"no_stop_trim": "include_stop_str_in_output", "ebnf": "grammar"}
 _NOT_ON_THE_WIRE = ("params", "local_images")
 
@@ -68,7 +69,11 @@ class ChatRequest(Generation):
             raise refuse("top_logprobs", "needs logprobs to be true")
         if top is not None and not 0 <= top <= 20:
             raise refuse("top_logprobs", f"must be from 0 to 20, not {top}")
-        limit = _token_limit(body, ("max_completion_tokens", "max_tokens"), least=1, default=None)
+        if body.get("echo"):
+            raise refuse("echo", "is not supported in a chat; use /v1/completions")
+        if body.get("add_generation_prompt") is False and not body.get("continue_final_message"):
+            raise refuse("add_generation_prompt", "cannot be false, except with continue_final_message")
+        limit = _token_limit(body, TOKEN_LIMITS, least=1, default=None)
         return cls._from_wire(body, max_tokens=limit, logprobs=(top or 0) if logprobs else None)
 
 
@@ -80,7 +85,7 @@ class CompletionRequest(Generation):
     @classmethod
     def from_wire(cls, body: Json) -> Self:
         """Read a completion's JSON body, sampling fields included. Unknown fields are ignored."""
-        return cls._from_wire(body, max_tokens=_token_limit(body, ("max_tokens", "n_predict"), least=0, default=16))
+        return cls._from_wire(body, max_tokens=_token_limit(body, ("max_tokens", *TOKEN_LIMITS), least=0, default=16))
 
 
 def _token_limit(body: Json, names: Sequence[str], least: int, default: int | None) -> int | None:

@@ -9,6 +9,7 @@ from jaxinfer.engine.blueprint import Blueprint, DoesNotFit
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.errors import InvalidOption
 from jaxinfer.models import abstract_weights, read_config
+from tests.engine.driver import load
 from tests.reference import tiny
 
 
@@ -58,7 +59,8 @@ def test_options_that_cannot_be_honoured_are_refused(options, words):
 
 
 def test_the_context_shrinks_to_the_cache_with_a_notice(caplog):
-    assert draw(kv_cache_tokens=64).sizes.max_model_len == 64
+    with load(kv_cache_tokens=64, max_model_len=None) as engine:
+        assert engine.max_model_len == 64
     assert "context is cut" in caplog.text
 
 

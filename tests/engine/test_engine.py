@@ -249,3 +249,18 @@ def test_a_trace_has_the_states_that_give_the_logits_and_the_routers_choices(eng
     best = np.argsort(-scores)[:, : config.experts.top_k]
     np.testing.assert_array_equal(trace.experts[0], best)
     np.testing.assert_allclose(trace.expert_weights[0], softmax(np.take_along_axis(scores, best, -1), -1), atol=1e-4)
+
+
+def test_a_request_can_be_cancelled_while_new_params_wait_for_it(engine):
+    params, updates, waiting = engine.params, [], threading.Event()
+
+    def sink(update):
+        waiting.wait()
+        updates.append(update)
+        if len(updates) == 5:
+            ticket.cancel()
+
+    ticket = engine.submit([greedy([1, 2, 3], 40, ignore_eos=True)], sink)
+    threading.Timer(0.5, waiting.set).start()
+    engine.update_params(params)
+    assert len(updates) == 5

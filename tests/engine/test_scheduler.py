@@ -3,13 +3,16 @@
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from jaxinfer.engine.loop import Loop
 from jaxinfer.engine.request import Image, Request
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.engine.sequence import Sequence
+from jaxinfer.engine.sizes import Sizes
 from jaxinfer.sampling import SamplingParams
 
 PAGE = 4
@@ -142,3 +145,11 @@ def test_an_image_is_part_of_the_key_from_its_first_page_on():
 def test_the_scheduler_does_not_import_jax():
     check = "import sys, jaxinfer.engine.scheduler; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
+
+
+def test_a_rank_with_free_slots_is_used_although_another_has_more_cache():
+    sizes = Sizes(4096, 4, 4096, 16, 256, 64)
+    loop = Loop(SimpleNamespace(step=SimpleNamespace(sizes=sizes, mesh=SimpleNamespace(shape={"data": 2}))), True)
+    for length in [2000] + [10] * 9:
+        loop.add(Sequence(Request([1] * length, SamplingParams()), 1, 16, 0, print))
+    assert [len(scheduler.waiting) for scheduler in loop.schedulers] == [5, 5]

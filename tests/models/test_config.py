@@ -114,3 +114,8 @@ def test_config_that_is_no_json_object_is_refused(text, message, tmp_path):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(CheckpointError, match=message):
         read_config(tmp_path)
+
+
+def test_multimodal_gemma_may_be_untied_at_the_top_level(read):
+    config = {"model_type": "gemma3", "text_config": {"hidden_size": 64}}
+    assert read(config).tied and not read(config, tie_word_embeddings=False).tied

@@ -70,3 +70,8 @@ def test_the_command_prints_only_json_and_reads_only_the_config(tmp_path):
     fields = json.loads(result.stdout)
     assert not fields["fits"] and "--target v5e-4" in fields["alternatives"]
     assert fields["weights_bytes_per_device"] == pytest.approx(30.5e9 + 151936 * 2048, rel=0.03)  # a bfloat16 table
+
+
+def test_a_skip_pattern_may_name_a_late_layer(tmp_path):
+    options = EngineOptions(quantize="int8", quantize_skip=("layers.1",), max_step_tokens=8)
+    assert plan(write_config(tmp_path, "llama-3.1-8b", num_hidden_layers=2), "h100", options).fits

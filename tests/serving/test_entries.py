@@ -95,3 +95,8 @@ def test_only_the_ids_are_held_while_reading(tmp_path):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert count == 2000 and peak < path.stat().st_size / 20
+
+
+def test_a_null_body_is_an_absent_one():
+    (entry,) = read_entries(io.BytesIO(b'{"prompt": "hi", "body": null}'))
+    assert entry.problem is None and entry.body["prompt"] == "hi"

@@ -77,3 +77,10 @@ def test_plan_prints_json(model):
     arguments = command("plan", model, "--target", "v6e-1", "--json")
     plan = json.loads(subprocess.run(arguments, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
     assert plan["fits"] is True and plan["weights_bytes_per_device"] > 0
+
+
+@pytest.mark.parametrize(("flags", "cause"), [("-l 9999999+1", "logit_bias"), ("--repeat-last-n -1", "repeat_last_n")])
+def test_a_default_that_no_request_could_use_stops_the_start(model, tmp_path, flags, cause):
+    arguments = command("serve", model, "--port", 0, "--file-storage-path", tmp_path, *flags.split())
+    ended = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert ended.returncode and cause in ended.stderr.splitlines()[-1]

@@ -319,3 +319,36 @@ def test_a_required_function_that_is_not_strict_may_have_a_schema_that_cannot_be
     tools = [tool("f", a={"type": "array", "uniqueItems": True})]
     script = '<tool_call>{"name": "f", "arguments": {"a": [1]}}</tool_call>'
     assert calls_of(chat(pipeline_with(), script, tools=tools, tool_choice="required")) == [("f", {"a": [1]})]
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_with_tools_and_a_schema_the_answer_is_either_calls_or_valid(pipeline_with, name, special):
+    pipeline, syntax = tool_user(pipeline_with, name, special), TOOL_FORMATS[name].syntaxes[0]
+    body = {"tools": functions(strict=True), "json_schema": POINT}
+    assert calls_of(chat(pipeline, write_calls(syntax, [GO]), **body)) == [GO]
+    header = "<|channel|>final<|message|>" if pipeline.model.reasoning_format else ""  # gpt-oss's, known by its tokens
+    assert chat(pipeline, header + '{"x": 5}', **body).text == '{"x": 5}'
+    assert not accepts(pipeline, write_calls(syntax, [WRONG]), **body) and not accepts(pipeline, "Text", **body)
+
+
+@pytest.mark.parametrize(
+    ("name", "spelling", "is_call"),
+    [
+        ("llama3", '{"type": "function", "name": "good", "parameters": ARGS}', True),
+        ("granite", '    [  {"name"  :  "good", "arguments": ARGS}]', True),
+        ("llama3", '{"id": 1, "name": "good", "parameters": ARGS}', False),
+        ("llama3", '{"name": "other", "name": "good", "parameters": ARGS}', False),
+        ("gpt-oss", "<|channel|>commentary to=good<|message|>ARGS", False),
+    ],
+)
+def test_no_spelling_of_a_call_escapes_a_strict_schema(pipeline_with, name, spelling, is_call):
+    pipeline, tools = tool_user(pipeline_with, name, False), functions(strict=True)
+    right, wrong = (chat(pipeline, spelling.replace("ARGS", x), tools=tools) for x in ('{"ok": true}', '{"no": 1}'))
+    assert calls_of(right) == [GOOD] * is_call
+    assert all(list(arguments) == ["ok"] for _, arguments in calls_of(wrong))
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack(pipeline_with):
+    chain = {f"{n}": {"$ref": f"#/$defs/{n + 1}"} for n in range(7000)} | {"7000": {"const": 1}}
+    assert chat(pipeline_with(), "2", json_schema={"$ref": "#/$defs/0", "$defs": chain}).text == "1"

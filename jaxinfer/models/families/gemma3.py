@@ -33,6 +33,7 @@ _DEFAULTS = {
 
 
 def read(fields: Fields) -> ModelConfig:
+    untied = not fields.flag("tie_word_embeddings", True)  # either level may say so
     fields = (fields.section("text_config") if "text_config" in fields else fields).with_defaults(**_DEFAULTS)
     if fields.flag("use_bidirectional_attention"):
         raise fields.error("use_bidirectional_attention is true, so this is an encoder and cannot generate text")
@@ -45,6 +46,7 @@ def read(fields: Fields) -> ModelConfig:
         config,
         sliding_rope=read_rope(Fields({"rope_parameters": local}, fields.path), config.head_dim),
         attention_scale=fields.number("query_pre_attn_scalar", 256) ** -0.5,
+        tied=config.tied and not untied,
         qk_norm="head",
         gate=Glu(fields.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh")),
         norm_offset=1.0,

@@ -39,6 +39,10 @@ def read(fields: Fields) -> ModelConfig:
     if set(name) & set("{}[]*?"):  # it becomes part of the rules' patterns
         raise fields.error(f"mm_vision_tower is {name!r}; give the folder a name without brackets or wildcards")
     folder = fields.path.parent / name
+    if not folder.is_dir():
+        raise fields.error(
+            f"{name}/config.json is missing; the vision tower must be a folder of the model, as in Yi-VL"
+        )
     tower = Fields.read(folder / "config.json")
     tower = tower.section("vision_config") if "vision_config" in tower else tower
     path = folder / "preprocessor_config.json"

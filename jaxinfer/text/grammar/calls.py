@@ -1,13 +1,14 @@
 """Tool calls as Lark, by the same steps that the parser reads."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxinfer.text.chat.tools import Function
 from jaxinfer.text.checks import refuse
 from jaxinfer.text.grammar.lark import ANY_TEXT, BLANKS, Lark, either
-from jaxinfer.text.parsing.calls import parameter_types, resolve
+from jaxinfer.text.parsing.calls import GAP, bare_head, parameter_types, resolve
 from jaxinfer.text.parsing.formats import CALL_ID, PARAMETER, PARAMETER_END, CallSyntax, Slot, ToolFormat
 
 _NOT_RULES = {"type", "title", "description", "default", "examples", "$schema", "$defs", "definitions", "$ref"}
@@ -18,13 +19,13 @@ class Calls:
         self._lark, self._format, self._functions = lark, format, functions
         self._parallel = parallel and not format.harmony  # there a call ends the turn
 
-    def required(self) -> str:
+    def required(self, needs_marker: bool = False) -> str:
         """Calls and nothing else."""
         syntax = self._format.syntaxes[0]
         marker = either(map(self._lark.literal, syntax.markers))
         again = f"{self._lark.words(syntax.separator)} {marker} {self._run(syntax)}"
         more = f"({again})*" if syntax.marker_each and self._parallel else ""
-        return f"{marker}{'?' if syntax.bare else ''} {self._run(syntax)} {more}"
+        return f"{marker}{'?' if syntax.bare and not needs_marker else ''} {self._run(syntax)} {more}"
 
     def optional(self) -> str:
         """Free text, in which whatever starts like a call must go on as a valid one."""
@@ -68,23 +69,33 @@ class Calls:
             return lark.json(function.schema)
         if step is Slot.PARAMETERS:
             return xml_parameters(lark, function.schema)
-        return either(f"{head} {tail}" for head, tail in self._object_forms(function))
+        heads = lark.words(f'"name": {_quoted(function)}'), self._arguments_key()
+        forms = zip(heads, self._tails(function), strict=True)
+        return either(f"{lark.words('{ ')} {head} {tail}" for head, tail in forms)
 
-    def _object_forms(self, function: Function) -> list[tuple[str, str]]:
-        """The name first, or the arguments first; each as the fixed head that shows it to be a call, and the rest."""
+    def _arguments_key(self) -> str:
+        return either(map(self._lark.words, ('"arguments":', '"parameters":')))
+
+    def _tails(self, function: Function) -> tuple[str, str]:
+        """The rest of a call's object after its name, or else after the key of its arguments."""
         words = self._lark.words
-        name = words(f'"name": {json.dumps(function.name, ensure_ascii=False)}')
-        key = either(map(words, ('"arguments":', '"parameters":')))
-        arguments = f"{BLANKS} {self._lark.json(function.schema)}"
-        return [
-            (f"{words('{ ')} {name}", f"{words(', ')} {key} {arguments} {words(' }')}"),
-            (f"{words('{ ')} {key}", f"{arguments} {words(', ')} {name} {words(' }')}"),
-        ]
+        name, arguments = words(f'"name": {_quoted(function)}'), f"{BLANKS} {self._lark.json(function.schema)}"
+        return (
+            f"{words(', ')} {self._arguments_key()} {arguments} {words(' }')}",
+            f"{arguments} {words(', ')} {name} {words(' }')}",
+        )
 
-    def _bare_runs(self, syntax: CallSyntax) -> list[str]:
-        opening, rest = self._lark.words(f" {syntax.opening} "), self._after_first_call(syntax)
-        forms = [form for function in self._functions for form in self._object_forms(function)]
-        return [f"{self._lark.rule(f'{opening} {head}', lazy=True)} {tail} {rest}" for head, tail in forms]
+    def _bare_runs(self, syntax: CallSyntax) -> Iterator[str]:
+        """Each starts with the head that shows it to be a call."""
+        lark, rest = self._lark, self._after_first_call(syntax)
+        for function in self._functions:
+            heads = f'"name"{GAP}:{GAP}{re.escape(_quoted(function))}', f'"(?:arguments|parameters)"{GAP}:'
+            for head, tail in zip(heads, self._tails(function), strict=True):
+                yield f"{lark.rule(lark.regex(bare_head(syntax) + head), lazy=True)} {tail} {rest}"
+
+
+def _quoted(function: Function) -> str:
+    return json.dumps(function.name, ensure_ascii=False)
 
 
 def xml_parameters(lark: Lark, schema: Mapping[str, Any]) -> str:

@@ -1,6 +1,8 @@
-"""Compiles a request's grammars, on the caller's thread."""
+"""Compiles a request's grammars while its caller waits, so that the engine never does."""
 
+import threading
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -20,6 +22,8 @@ from jaxinfer.text.parsing.reply import Parsing, Phase
 from jaxinfer.text.tokenizer import Tokenizer
 
 _CACHED_GRAMMARS = 32
+_DEEP_STACK = 256 << 20  # address space, most of it never touched
+_STACK_SIZE_LOCK = threading.Lock()  # the size of new threads' stacks is one setting for the process
 
 
 class _Vocabulary:
@@ -55,8 +59,8 @@ class Compiler:
     def prepare(
         self, demand: Demand | None, calls: Offer | None, parsing: Parsing, budget: int | None, stop_ids: Sequence[int]
     ) -> Callable[[], OutputConstraint]:
-        """Returns what makes each choice's constraint. A demand leaves no room for calls."""
-        answer = self._demanded(demand, parsing) if demand else self._calls(calls, parsing) if calls else None
+        """Returns what makes each choice's constraint. Given both, the answer meets the demand or is calls."""
+        answer = _on_a_deep_stack(partial(self._answer, demand, calls, parsing)) if demand or calls else None
         thought = None
         if answer and parsing.reasoning and not (demand and demand.whole):
             thought = self._thought(parsing.reasoning, parsing.opening()[0])
@@ -66,8 +70,16 @@ class Compiler:
         )
         return partial(OutputConstraint, rules)
 
-    def _demanded(self, demand: Demand, parsing: Parsing) -> Grammar:
-        lark, header = Lark(demand.param), ""
+    def _answer(self, demand: Demand | None, offer: Offer | None, parsing: Parsing) -> Grammar:
+        lark = Lark(demand.param if demand else "tools")
+        options = [self._demanded(lark, demand, parsing)] if demand else []
+        if offer:
+            calls = self._calls(lark, offer, parsing)
+            options.append(calls.required(needs_marker=bool(demand)) if demand or offer.required else calls.optional())
+        return self._compile(lark, either(options))
+
+    def _demanded(self, lark: Lark, demand: Demand, parsing: Parsing) -> str:
+        header = ""
         if (
             parsing.reasoning
             and parsing.reasoning.harmony
@@ -75,15 +87,14 @@ class Compiler:
             and "final" not in (open_header(parsing.turn) or "")
         ):
             header = f"{lark.literal(CHANNEL + 'final')} {lark.literal(f' {CONSTRAIN}json')}? {lark.literal(MESSAGE)}"
-        return self._compile(lark, f"{header} {Structure(lark).chain([demand.node], follow='')}")
+        return f"{header} {Structure(lark).chain([demand.node], follow='')}"
 
-    def _calls(self, offer: Offer, parsing: Parsing) -> Grammar:
+    def _calls(self, lark: Lark, offer: Offer, parsing: Parsing) -> Calls:
         assert parsing.tools
-        format, lark = parsing.tools.format, Lark("tools")
+        format = parsing.tools.format
         check_size((each.schema for each in offer.functions if each.strict or offer.required), "tools")
         functions = [each if each.strict else self._loosened(each, format, offer.required) for each in offer.functions]
-        calls = Calls(lark, format, functions, offer.parallel)
-        return self._compile(lark, calls.required() if offer.required else calls.optional())
+        return Calls(lark, format, functions, offer.parallel)
 
     def _loosened(self, function: Function, format: ToolFormat, required: bool) -> Function:
         """A function that is not strict keeps its schema only in a required call, and if it can be enforced."""
@@ -126,3 +137,15 @@ class Compiler:
         bits = np.zeros(-(-self._vocab_size // 32) * 32, bool)
         bits[[token for token in tokens if token < self._vocab_size]] = True
         return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+def _on_a_deep_stack(build: Callable[[], Grammar]) -> Grammar:
+    """llguidance recurses along `$ref`s, and a long chain of them would overflow a usual stack and end the process."""
+    with ThreadPoolExecutor(1) as thread:
+        with _STACK_SIZE_LOCK:
+            usual = threading.stack_size(_DEEP_STACK)
+            try:
+                grammar = thread.submit(build)
+            finally:
+                threading.stack_size(usual)
+        return grammar.result()

@@ -1,6 +1,7 @@
 """The one constraint that a request may ask for, whichever field it came in."""
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,8 @@ from jaxinfer.text.checks import brief, expect, optional, parse_json, plain, ref
 from jaxinfer.text.requests import Generation
 
 MAX_GRAMMAR_BYTES = 256 * 1024
+# llguidance's time grows with the square of these, so their number is bounded apart from the size.
+_COSTLY = {"optional parts or subschemas": (re.compile(r"[?*{]|:true"), 8192), "rules": (re.compile("::="), 2048)}
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,15 @@ def read_demand(request: Generation) -> Demand | None:
 
 
 def check_size(sources: Iterable[Any], param: str) -> None:
-    texts = (
+    text = "".join(
         each if isinstance(each, str) else json.dumps(each, ensure_ascii=False, separators=(",", ":"))
         for each in sources
     )
-    if sum(len(text.encode()) for text in texts) > MAX_GRAMMAR_BYTES:
+    if len(text.encode()) > MAX_GRAMMAR_BYTES:
         raise refuse(param, f"is over the limit of {MAX_GRAMMAR_BYTES // 1024} KiB for a schema, regex or grammar")
+    for name, (pattern, limit) in _COSTLY.items():
+        if (count := len(pattern.findall(text))) > limit:
+            raise refuse(param, f"has {count} {name}, and the limit is {limit}")
 
 
 def read_schema(schema: Any, param: str) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from jaxinfer.text.parsing.reader import Malformed, Parse, Reader
 
 Schema = Mapping[str, Any]
 
+GAP = r"[ \t\r\n]*"
 _NAME = re.compile(NAME_CHARACTER + "*")
 _KEY = re.compile(r"[^<>\n]*")
 _VALUE_END = Markers([PARAMETER_END])
@@ -39,6 +40,13 @@ class Tools:
     format: ToolFormat
     schemas: Mapping[str, Schema]  # of each offered function's parameters
     parallel: bool = True
+    strict: frozenset[str] = frozenset()  # functions that may be called only in the spellings that a grammar watches
+    needs_marker: bool = False  # the answer is constrained, and may look like a call
+
+
+def bare_head(syntax: CallSyntax) -> str:
+    """A regex for what a grammar takes as the start of a call with no marker, up to the name or the arguments."""
+    return f'{GAP}{re.escape(syntax.opening)}{GAP}\\{{{GAP}(?:"type"{GAP}:{GAP}"function"{GAP},{GAP})?'
 
 
 def read_calls(reader: Reader, tools: Tools, bare: bool, emit: Callable[[Call], None]) -> Parse[None]:
@@ -50,9 +58,11 @@ def read_calls(reader: Reader, tools: Tools, bare: bool, emit: Callable[[Call], 
     else:
         raise Malformed
     separator = syntax.separator.strip()
+    watched = not (bare and tools.strict)
     while True:
         call = yield from _read_call(reader, syntax, tools.schemas)
-        if bare and call.name not in tools.schemas:
+        watched = watched or _is_watched(reader.recording, syntax, tools)
+        if not watched or (bare and call.name not in tools.schemas):
             raise Malformed
         if syntax.opening:  # in a JSON list, only what follows an item shows that it is whole
             yield from reader.blanks()
@@ -68,6 +78,11 @@ def read_calls(reader: Reader, tools: Tools, bare: bool, emit: Callable[[Call], 
         if separator and not (yield from reader.accept(separator)):
             return
         reader.record()
+
+
+def _is_watched(text: str, syntax: CallSyntax, tools: Tools) -> bool:
+    head = re.match(f'{bare_head(syntax)}(?:"name"{GAP}:{GAP}"([^"]*)"|"(?:arguments|parameters)"{GAP}:)', text)
+    return head is not None and (head[1] is None or head[1] in tools.schemas)
 
 
 def _read_call(reader: Reader, syntax: CallSyntax, schemas: Mapping[str, Schema]) -> Parse[Call]:

@@ -44,7 +44,7 @@ class HarmonyParser(ReplyParser):
         """`spelled` is as much of the header as the model wrote itself."""
         if recipient := _RECIPIENT.search(header):
             self.phase = Phase.ANSWER
-            yield from self._read_call(recipient[1], spelled)
+            yield from self._read_call(recipient, spelled)
             return
         analysis = _ANALYSIS.search(header)
         self.phase = Phase.REASONING if analysis else Phase.ANSWER
@@ -62,7 +62,8 @@ class HarmonyParser(ReplyParser):
                 self._content.trim()
             self.phase, self.reasoned = Phase.ANSWER, self._reader.offset
 
-    def _read_call(self, name: str, spelled: str) -> Parse[None]:
+    def _read_call(self, recipient: re.Match[str], spelled: str) -> Parse[None]:
+        name, tools = recipient[1], self._parsing.tools
         parts: list[str] = []
         self._reader.record()
         try:
@@ -70,9 +71,11 @@ class HarmonyParser(ReplyParser):
             # The body is read as JSON, not up to a marker, since its strings may spell markers.
             arguments = (yield from self._reader.json_object()) if (yield from self._reader.peek("{")) else None
             end = yield from self._reader.until(_BODY_END, parts.append)
-            if not self._parsing.tools or "".join(parts).strip() or (arguments is None and not end and self._cut_short):
+            if not tools or "".join(parts).strip() or (arguments is None and not end and self._cut_short):
                 raise Malformed
-            self._add_call(self._parsing.tools, make_call(name, arguments))
+            if name in tools.strict and not recipient[0].startswith("to=functions."):  # no grammar was in force
+                raise Malformed
+            self._add_call(tools, make_call(name, arguments))
             self._reader.recorded()
         except Malformed:
             self._content.write(spelled + self._reader.recorded())

@@ -57,9 +57,14 @@ class Reader:
         """Keep what is read from here on, in case it turns out to be plain text. Forgets any earlier recording."""
         self._tape = []
 
+    @property
+    def recording(self) -> str:
+        return "".join(self._tape or ())
+
     def recorded(self) -> str:
-        tape, self._tape = self._tape or [], None
-        return "".join(tape)
+        """End the recording."""
+        text, self._tape = self.recording, None
+        return text
 
     def peek(self, *options: str) -> Parse[str | None]:
         """The option that comes next, if one does. None of them may be the start of another."""

@@ -122,7 +122,7 @@ class ReplyParser:
             content.write((yield from reader.blanks()))
             if (yield from reader.accept(wrapper[0])):
                 content.trim()
-        if tools and any(syntax.bare for syntax in syntaxes):
+        if tools and not tools.needs_marker and any(syntax.bare for syntax in syntaxes):
             content.write((yield from reader.blanks()))
             yield from self._read_calls(tools, marker="")
         markers = Markers([*wrapper[1:], *(marker for syntax in syntaxes for marker in syntax.markers)])

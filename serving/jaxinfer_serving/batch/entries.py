@@ -40,7 +40,8 @@ def read_entries(file: IO[bytes], endpoint: str | None = None) -> Iterator[Entry
             if (first := first_use.setdefault(custom_id, line)) != line:
                 message = f"custom_id {custom_id!r:.80} was already used on line {first}"
                 raise InvalidRequest(message, "custom_id", "duplicate_custom_id")
-            url, body = _unwrap(record, endpoint) if endpoint or "body" in record else (_route(record), record)
+            wrapped = endpoint or record.get("body") is not None
+            url, body = _unwrap(record, endpoint) if wrapped else (_route(record), record)
         except InvalidRequest as problem:
             yield Entry(line, result_id, custom_id, problem=problem)
         else:

@@ -14,6 +14,7 @@ from etils import epath
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
+from jaxinfer.text.requests import TOKEN_LIMITS
 from jaxinfer_serving.batch.entries import Entry, read_entries
 from jaxinfer_serving.batch.results import AppendedResults, PartedResults, Results
 from jaxinfer_serving.batch.runner import answer_all, line_slots
@@ -28,7 +29,6 @@ logger = logging.getLogger(__name__)
 
 LOG_SECONDS = 30
 BUCKETS = ("gs://", "s3://", "az://")
-TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "n_predict")
 
 
 def run_job(

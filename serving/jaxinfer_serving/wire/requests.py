@@ -18,6 +18,8 @@ UNSUPPORTED = {
     "guided_grammar": "use ebnf",
     "guided_json": "use json_schema",
     "guided_regex": "use regex",
+    "n_probs": "use logprobs",
+    "prompt_logprobs": "use echo with logprobs, on /v1/completions",
     "session_params": "send the whole conversation, and the prefix cache will reuse what it has seen",
     "structured_outputs": "use response_format, regex or ebnf",
     "suffix": "write the model's fill-in-the-middle tokens into the prompt",
