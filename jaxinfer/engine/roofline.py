@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 from jaxinfer_convert.quantized.packed import Packed
 
 from jaxinfer.engine.blueprint import Blueprint
-from jaxinfer.kernels.linear import CPU_COMPILER_OPTIONS
+from jaxinfer.kernels.loops import CPU_OPTIONS
 from jaxinfer.parallel.mesh import EXPERT
 
 
@@ -48,7 +48,7 @@ def token_flops(blueprint: Blueprint) -> int:
 def measure_ceilings(device: jax.Device, stream_bytes: int, matmul_side: int) -> Ceilings:
     """The best of several tries at reading a large array, and at a square matmul in the type that steps compute in."""
     on_cpu = device.platform == "cpu"
-    options = CPU_COMPILER_OPTIONS if on_cpu else None
+    options = CPU_OPTIONS if on_cpu else None
     with jax.default_device(device):
         stream = jnp.ones((stream_bytes // 8192, 2048), jnp.float32)
         # Not ones: a chip runs cooler on those, and so faster.

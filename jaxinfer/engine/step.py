@@ -21,7 +21,7 @@ from jaxinfer.engine.blueprint import Blueprint
 from jaxinfer.engine.inputs import DRAWN, IMAGE, packed_size, unpack
 from jaxinfer.engine.params import Params, abstract_param
 from jaxinfer.kernels.attention.layout import Layout
-from jaxinfer.kernels.linear import CPU_COMPILER_OPTIONS
+from jaxinfer.kernels.loops import CPU_MATMUL_OPTIONS, CPU_OPTIONS
 from jaxinfer.layers.moe import Moe
 from jaxinfer.parallel.mesh import DATA, MODEL
 
@@ -55,13 +55,14 @@ class Step:
 
         self._begin = self._compile(self._begin_body, (specs["embed"], RANK, RANK, RANK, RANK), RANK, donate=(1,))
         self._end = self._compile(partial(lax.dynamic_update_slice_in_dim, start_index=0, axis=0), RANK, RANK, (0,))
+        with_matmuls = partial(self._compile, cpu=CPU_MATMUL_OPTIONS)
         alike: dict[Any, list[Any]] = {}  # layers that are alike are traced once
         self._layers, self._watched_layers = [], []
         for index, layer in enumerate(model.layers):
             graph, spec = nnx.graphdef(layer), specs["layers"][index]
             key = graph, jax.tree.structure(spec), *jax.tree.leaves(spec)
             if key not in alike:
-                compile_layer = partial(self._compile, ins=(spec, RANK, DEVICE, RANK, RANK), donate=(2,))
+                compile_layer = partial(with_matmuls, ins=(spec, RANK, DEVICE, RANK, RANK), donate=(2,))
                 alike[key] = [
                     compile_layer(partial(_call, graph), outs=(RANK, DEVICE)),
                     compile_layer(partial(_watch, graph), outs=(RANK, DEVICE, RANK)),
@@ -73,8 +74,8 @@ class Step:
         self.forward: Any = self._forward if self._on_cpu else jax.jit(self._forward, donate_argnums=1)
 
         ends = {name: specs[name] for name in ("embed", "head")}
-        self.head = self._compile(self._head_body, (ends, RANK, RANK), RANK)
-        self.score = self._compile(self._score_body, (ends, RANK, RANK, RANK), WHOLE)
+        self.head = with_matmuls(self._head_body, (ends, RANK, RANK), RANK)
+        self.score = with_matmuls(self._score_body, (ends, RANK, RANK, RANK), WHOLE)
         self.gather = self._compile(_gather, RANK, WHOLE)
         self.sample = self._compile(self._sample_body, RANK, (RANK, WHOLE), donate=(0,))
         self.admit = self._compile(_admit, (RANK, RANK, WHOLE, WHOLE, WHOLE), RANK, donate=(0,))
@@ -111,7 +112,9 @@ class Step:
             seen.append((x, routing))
         return Cache(tuple(pools), table, self._end(cache.hidden, x)), self.gather(seen)
 
-    def _compile(self, body: Callable[..., Any], ins: Any, outs: Any, donate: tuple[int, ...] = ()) -> Any:
+    def _compile(
+        self, body: Callable[..., Any], ins: Any, outs: Any, donate: tuple[int, ...] = (), cpu: Any = CPU_OPTIONS
+    ) -> Any:
         def shardings(specs: Any) -> Any:
             return jax.tree.map(partial(NamedSharding, self.mesh), specs)
 
@@ -120,7 +123,7 @@ class Step:
             in_shardings=shardings(ins),
             out_shardings=shardings(outs),
             donate_argnums=donate,
-            compiler_options=CPU_COMPILER_OPTIONS if self._on_cpu else None,
+            compiler_options=cpu if self._on_cpu else None,
         )
 
     def _forward(self, params: Params, cache: Cache, last: Array, packed: Array) -> Cache:

@@ -5,6 +5,7 @@ On a CPU, bfloat16 weights are held as their bits, in uint16: XLA would widen a 
 
 from dataclasses import replace
 from functools import reduce
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -13,15 +14,13 @@ from jax import lax
 from jaxinfer_convert.quantized.packed import Packed
 from jaxtyping import Array, Float, Int
 
+from jaxinfer.kernels.loops import sums_in_one_loop
 from jaxinfer.kernels.unpacking import decode, inputs_by_plane, line_up, upright
 
-CPU_COMPILER_OPTIONS = {
-    # Both defaults cut a sum off from what feeds it. Without them, slicing a weight, widening it, multiplying and
-    # summing are one loop that runs at the speed of memory.
-    "xla_disable_hlo_passes": "tree_reduction_rewriter",
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-}
 CPU_BLOCK = 2 << 20  # weights widened at a time, few enough to stay in the last-level cache
+SUMS = 16  # running sums that a loop can hold in registers
+BANDS = 8  # parts of a weight read side by side, since a core prefetches several streams faster than one
+SMALLEST_BAND = 1 << 14
 
 
 class Unpacked(NamedTuple):
@@ -53,18 +52,48 @@ def matmul(x: Float[Array, "tokens in"], weight: Array | Packed, platform: str) 
     return jnp.einsum("ti,oi->to", x, weight, precision=precision, preferred_element_type=jnp.float32)
 
 
-def times_columns(weight: Float[Array, "out in"], columns: Float[Array, "in tokens"]) -> Float[Array, "out tokens"]:
-    """`weight @ columns`. This way round, the CPU's matmul repacks the activations and reads the weight in place."""
+def in_one_pass(x: Float[Array, "tokens in"], weight: Array | Packed) -> Float[Array, "tokens out"]:
+    """For a few tokens: one loop widens each weight in a register, and adds it to a sum for each token."""
+    x, weight = _in_order(x, weight)
+    rows, columns = weight.shape
+    bands = max(1, min(BANDS, SUMS // len(x), rows * columns // SMALLEST_BAND))
+    size = -(-rows // bands)
+    starts = [min(band * size, rows - size) for band in range(bands)]  # the last may overlap the one before
+    parts = [widen(jax.tree.map(itemgetter(slice(start, start + size)), weight)) for start in starts]
+    inputs = lax.optimization_barrier(inputs_by_plane(x, weight) if isinstance(weight, Packed) else [x])
+    terms = [
+        reduce(jnp.add, map(jnp.multiply, part.planes if isinstance(part, Unpacked) else [part], token))
+        for token in zip(*inputs, strict=True)
+        for part in parts
+    ]
+    out = jnp.concatenate(sums_in_one_loop(terms)).reshape(len(x), -1)
+    if bands * size > rows:
+        out = jnp.concatenate([out[:, : rows - size], out[:, -size:]], axis=1)
+    return out * widen(weight.scales).T if isinstance(weight, Packed) and weight.run is None else out
+
+
+def times(x: Float[Array, "tokens in"], weight: Array | Unpacked) -> Float[Array, "tokens out"]:
+    """For many tokens: the library's matmul, by a widened weight."""
     if isinstance(weight, Unpacked):
-        pairs = list(zip(weight.planes, inputs_by_plane(columns.T, weight.packed), strict=True))
-        if columns.shape[1] == 1:  # one pass over the bytes serves both planes
-            terms = reduce(jnp.add, [w * lax.optimization_barrier(x) for w, x in pairs])
-            return lax.optimization_barrier(terms.sum(axis=-1))[:, None] * weight.row_scales
+        products = map(times, inputs_by_plane(x, weight.packed), weight.planes)
+        return reduce(jnp.add, products) * jnp.ravel(weight.row_scales)
+    return jnp.einsum("ti,oi->to", x, weight, precision="highest")
+
+
+def times_columns(weight: Float[Array, "out in"], columns: Float[Array, "in tokens"]) -> Float[Array, "out tokens"]:
+    """`weight @ columns`. For a few dozen tokens: this way round, the library repacks them and not the weight."""
+    if isinstance(weight, Unpacked):
+        pairs = zip(weight.planes, inputs_by_plane(columns.T, weight.packed), strict=True)
         return reduce(jnp.add, [times_columns(w, x.T) for w, x in pairs]) * weight.row_scales
-    if columns.shape[1] == 1:
-        return lax.optimization_barrier((weight * columns[:, 0]).sum(axis=-1))[:, None]
     # The barriers keep XLA from folding the callers' transposes into the product.
     return lax.optimization_barrier(jnp.dot(weight, lax.optimization_barrier(columns), precision="highest"))
+
+
+def _in_order(x: Float[Array, "tokens in"], weight: Array | Packed) -> tuple[Array, Array | Packed]:
+    """Apply a packed weight's order to `x`, since that is the one part of it that has no rows to slice."""
+    if isinstance(weight, Packed):
+        return line_up(x, weight.order, weight.shape[1]), replace(upright(weight), order=None)
+    return x, weight
 
 
 def _unpack(packed: Packed) -> Unpacked:
@@ -80,18 +109,23 @@ def _unpack(packed: Packed) -> Unpacked:
 
 
 def _cpu_matmul(x: Float[Array, "tokens in"], weight: Array | Packed) -> Float[Array, "tokens out"]:
-    if isinstance(weight, Packed):  # an order is the one part that has no rows to slice
-        x, weight = line_up(x, weight.order, weight.shape[1]), replace(upright(weight), order=None)
+    if len(x) <= (1 if weight.dtype == jnp.float32 else SUMS):
+        return in_one_pass(x, weight)
+    if weight.dtype == jnp.float32:
+        return times(x, widen(weight))
+    if len(x) == 2 * SUMS:  # two passes are still quicker than widening in memory
+        first, weight = lax.optimization_barrier((in_one_pass(x[:SUMS], weight), weight))  # or XLA widens for both
+        return jnp.concatenate([first, in_one_pass(x[SUMS:], weight)])
+    x, weight = _in_order(x, weight)
     out_size, in_size = weight.shape
     blocks = -(-out_size * in_size // CPU_BLOCK)
-    columns = x.T
-    if blocks == 1 or len(x) == 1 or weight.dtype == jnp.float32:
-        return times_columns(widen(weight), columns).T
+    if blocks == 1:
+        return times(x, widen(weight))
     size = -(-out_size // blocks)
 
     def one_block(index: Array, out: Array) -> Array:
         start = index * size  # slices are clamped, so the last block overlaps the one before
         block = jax.tree.map(lambda part: lax.dynamic_slice_in_dim(part, start, size), weight)
-        return lax.dynamic_update_slice_in_dim(out, times_columns(widen(block), columns), start, 0)
+        return lax.dynamic_update_slice_in_dim(out, times(x, widen(block)), start, 1)
 
-    return lax.fori_loop(0, blocks, one_block, jnp.zeros((out_size, len(x)), jnp.float32)).T
+    return lax.fori_loop(0, blocks, one_block, jnp.zeros((len(x), out_size), jnp.float32))

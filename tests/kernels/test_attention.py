@@ -40,6 +40,7 @@ CASES = {
     "size_80_no_sharing": Case(heads(3, 3, 80), cores=1),
     "size_256_one_token": Case(heads(7, 1, 256), (((600, 1),), ((0, 1),), IDLE), 1, "bfloat16"),
     "sinks_and_window": Case(heads(6, 2, 64, window=100, sinks=True), page_size=16),
+    "pages_of_16_in_bfloat16": Case(heads(3, 1, 32), (DECODE,), 8, "bfloat16", 16),
     "latent": Case(heads(20, 1, 112, latent_dim=96), page_size=4),
 }
 SLOW_CASES = {

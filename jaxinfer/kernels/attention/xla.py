@@ -1,20 +1,18 @@
 """Paged attention in plain XLA: an online softmax over blocks of pages, with trip counts taken from live lengths."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxinfer.kernels.attention.blocks import PAGE_SIZE, Gathered, InPlace
 from jaxinfer.kernels.attention.layout import AttentionSpec, Layout
+from jaxinfer.kernels.loops import for_each
 
 QUERY_TILE = 64
 KEY_BLOCK = 128
 MASKED = -1e30  # finite, so that a block with nothing visible gives no NaN
-
-_einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
 def unsupported(spec: AttentionSpec, dtype: DTypeLike) -> str | None:
@@ -22,7 +20,7 @@ def unsupported(spec: AttentionSpec, dtype: DTypeLike) -> str | None:
 
 
 def page_size(max_num_seqs: int, max_model_len: int) -> int:
-    return 16
+    return PAGE_SIZE
 
 
 def pool_shape(spec: AttentionSpec, pages: int, page_size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
@@ -63,19 +61,18 @@ def attend(
         result = jnp.where(ours, result, lax.dynamic_slice_in_dim(out, start, size))
         return lax.dynamic_update_slice_in_dim(out, result, start, 0)
 
-    def sequence(seq: Array, out: Array) -> Array:
-        first, count = layout.starts[seq], layout.starts[seq + 1] - layout.starts[seq]
-        size = min(tokens, QUERY_TILE)
-        # A decoding sequence gets a tile of one row, so it does not pay for a prefill's tile.
-        tiles = jnp.where(count == 1, 0, -(-count // size))
-        out = lax.fori_loop(0, tiles, lambda i, out: tile_of(size, seq, first + i * size, out), out)
-        return lax.cond(count == 1, lambda out: tile_of(1, seq, first, out), lambda out: out, out)
+    def prefill(seq: Array, out: Array) -> Array:
+        first, size = layout.starts[seq], min(tokens, QUERY_TILE)
+        return lax.fori_loop(0, -(-counts[seq] // size), lambda i, out: tile_of(size, seq, first + i * size, out), out)
 
-    out = jnp.zeros((*queries.shape[:-1], spec.value_dim), jnp.float32)
+    def decode(seq: Array, out: Array) -> Array:
+        return tile_of(1, seq, layout.starts[seq], out)
+
+    out, counts = jnp.zeros((*queries.shape[:-1], spec.value_dim), jnp.float32), jnp.diff(layout.starts)
     if tokens == 1:
         out = tile_of(1, jnp.int32(0), jnp.int32(0), out)
     else:
-        out = lax.fori_loop(0, layout.count[0], sequence, out)
+        out = for_each(counts > 1, prefill, for_each(counts == 1, decode, out))
     return out.reshape(tokens, spec.heads, spec.value_dim).astype(q.dtype), pool
 
 
@@ -93,26 +90,20 @@ def _attend_tile(
     pages_per_block = max(1, KEY_BLOCK // pool.shape[1])
     block = pages_per_block * pool.shape[1]
     oldest = jnp.maximum(span[0] - spec.window + 1, 0) if spec.window else 0
+    reader = InPlace if InPlace.suits(len(q), pool, spec) else Gathered
     q = q.transpose(1, 2, 0, 3)
 
     def fold(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         top, total, acc = carry
         columns = index * block + jnp.arange(block)
         pages = table.at[seq, index * pages_per_block + jnp.arange(pages_per_block)].get(mode="clip")
-        entries = pool.at[pages].get(mode="promise_in_bounds").reshape(block, *pool.shape[2:])
-        if pool.dtype == jnp.uint16:
-            entries = lax.bitcast_convert_type(entries.astype(jnp.uint32) << 16, jnp.float32)
-        entries = jnp.where((columns < span[1])[:, None, None], entries, 0)  # stale entries may be NaN
-        keys = entries[..., : spec.head_dim]
-        values = entries[..., : spec.latent_dim] if spec.latent_dim else entries[..., spec.head_dim :]
-
+        cached = reader(pool, pages, columns < span[1], spec)
         distance = positions[:, None] - columns
         visible = (distance >= 0) & (distance < spec.window) if spec.window else distance >= 0
-        scores = jnp.where(visible, _einsum("hgrd,chd->hgrc", q, keys), MASKED)
+        scores = jnp.where(visible, cached.scores(q), MASKED)
         new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
-        total = total * decay + weights.sum(axis=-1, keepdims=True)
-        return new_top, total, acc * decay + _einsum("hgrc,chd->hgrd", weights, values)
+        return new_top, total * decay + weights.sum(axis=-1, keepdims=True), acc * decay + cached.weigh(weights)
 
     shape = (*q.shape[:-1], 1)
     top, total = jnp.full(shape, MASKED, jnp.float32), jnp.zeros(shape, jnp.float32)

@@ -1,7 +1,6 @@
 """Assignment `token * k + choice` sends a token to an expert. Sorted by expert, they make a grouped matmul."""
 
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float, Int
 
 
@@ -20,7 +19,7 @@ def sort_by_expert(
 
 def argsort(values: Int[Array, " count"], bound: int) -> Int[Array, " count"]:
     """Of values below `bound`. Sorting one array, with the index in its low bits, compiles far faster for a TPU."""
-    size = pl.next_power_of_2(len(values))
+    size = 1 << (len(values) - 1).bit_length()
     if bound * size > 2**31:
         return jnp.argsort(values)
     return jnp.sort(values * size + jnp.arange(len(values)), stable=False) & (size - 1)
