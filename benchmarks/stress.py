@@ -232,7 +232,7 @@ def vanishing(setting: Setting) -> str:
                         gate.step()
                     stats = engine.stats()
                     assert (stats.cache_use > 0, stats.generated_tokens > generated) == (steps > 0, steps > 8)
-                until(lambda: not engine._inbox.empty())  # the server has seen the connection close
+                until(lambda: engine._cancelled)  # the server has seen the connection close
                 count = 0
                 while (stats := engine.stats()).cache_use or stats.running or stats.waiting:
                     gate.step()
