@@ -93,7 +93,8 @@ assert engine.stats().waiting == 0 and engine.stats().generated_tokens < 2000 * 
     try:
 
         def reply():
-            return client.get_shell_msg(timeout=900)["content"]
+            message = client.get_shell_msg(timeout=500)  # a slow start leaves spare answers to "are you ready?"
+            return message["content"] if message["msg_type"] == "execute_reply" else reply()
 
         client.execute(setup)
         assert (content := reply())["status"] == "ok", content

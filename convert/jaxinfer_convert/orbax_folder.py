@@ -10,6 +10,8 @@ A quantised weight is a subtree of `codes`, `scales`, `groups` and perhaps `zero
 import json
 import logging
 import math
+import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -151,8 +153,13 @@ def write_converted(
         node[last] = _Leaf(tensor)
     registry = ocp.type_handlers.create_type_handler_registry((_Leaf, Streaming(deepcopy_host_arrays=False)))
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_compression=False, type_handler_registry=registry)
-    with ocp.Checkpointer(handler) as checkpointer:
-        checkpointer.save(folder.absolute() / ORBAX_FOLDER, tree)
+    try:
+        with ocp.Checkpointer(handler) as checkpointer:
+            checkpointer.save(folder.absolute() / ORBAX_FOLDER, tree)
+    except ValueError as error:  # as which TensorStore reports a full disk
+        if code := re.search(r"os_error_code='(\d+)'", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
+        raise
     entries = {name: _entry(tensor) for name, tensor in tensors.items()}
     (folder / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, **notes, "tensors": entries}) + "\n")
 

@@ -100,7 +100,8 @@ def _keep_libtpu_offline() -> None:
     """As it loads, libtpu asks the cloud's metadata service about the host, unless told not to and given answers."""
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
     answers = {"TPU_ACCELERATOR_TYPE": "v6e-8", "TPU_WORKER_HOSTNAMES": "localhost", "TPU_WORKER_ID": "0"}
-    for name, value in (answers | {"TPU_LOG_DIR": "disabled"}).items():
+    # Compiling claims no chip, so it need not wait for another process that has libtpu loaded.
+    for name, value in (answers | {"TPU_LOG_DIR": "disabled", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}).items():
         os.environ.setdefault(name, value)
 
 

@@ -5,6 +5,7 @@ time follows the window and not the length of the history, and memory follows ne
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +20,8 @@ STRIDE = 8  # tokens of a match compared together
 PATTERNS = 16  # breaker patterns compared together
 LOG_FLOAT_MAX = 88.7228391
 
-Reader = Callable[
-    [Array, int], Int[Array, "rows size"]
-]  # the tokens of `size` ages from a first; -1 outside the window
+Reader = Callable[[Array, int], Int[Array, "rows size"]]
+"""Gives the tokens of `size` ages from a first, and -1 outside the window."""
 
 
 def dry(
@@ -81,11 +81,18 @@ def dry_in_slots(
         counted = (first + jnp.arange(CHUNK) < reach[:, None]) & (matched >= allowed[:, None])
         counted &= ~_lookup(breakers.single, slots, followers)
         power = jnp.where(counted, base[:, None] ** (matched - allowed[:, None]).astype(jnp.float32), 0)
-        where = jnp.arange(len(logits))[:, None], jnp.maximum(followers, 0)
-        return first + CHUNK, powers.at[where].max(power, mode="drop")
+        arrays = powers, jnp.maximum(followers, 0), power
+        return first + CHUNK, lax.platform_dependent(*arrays, tpu=partial(_raise_to, sort=True), default=_raise_to)
 
     _, powers = lax.while_loop(lambda carry: carry[0] < reach.max(), add_chunk, (jnp.int32(0), jnp.zeros_like(logits)))
     return clipped(logits - multiplier[:, None] * powers, logits)
+
+
+def _raise_to(table: Array, tokens: Int[Array, "rows n"], values: Array, sort: bool = False) -> Array:
+    """A TPU would otherwise sort the indices of all rows as one array, which is slow to run and to compile."""
+    if sort:
+        tokens, values = lax.sort((tokens, values), is_stable=False)
+    return table.at[jnp.arange(len(table))[:, None], tokens].max(values, mode="drop", indices_are_sorted=sort)
 
 
 def _lookup(table: Array, slots: Int[Array, " rows"], index: Int[Array, "rows n"]) -> Array:

@@ -105,7 +105,8 @@ def test_compiles_without_copying_the_pool_or_the_experts(target, name):
     executable = Executable.of(lower(target, (EVERYWHERE | ON_GPUS)[name]).compile())
     assert executable.launches or (target, name) == ("v6e-1", "dense_fp8_by_row")  # which XLA unpacks by itself
     assert executable.temp_bytes < 100e6  # every pool is larger
-    assert not executable.copies_of("weights")
+    if name.startswith(("width", "experts", "dense")):  # attention has no weights
+        assert not executable.copies_of("weights")
 
 
 @pytest.mark.parametrize("activation", [*map(Glu, ACTIVATIONS), ClampedGlu(7.0, 1.702)], ids=str)

@@ -91,7 +91,8 @@ def test_equals_a_naive_loop_and_ignores_unchosen_experts_and_padding(backend, c
     matrices = [(case.experts, 2 * case.width, case.hidden), (case.experts, case.hidden, case.width)]
     weights = ExpertWeights(
         *(random(*shape, scale=shape[2] ** -0.5) for shape in matrices),
-        *(random(*shape[:2]) if case.bias else None for shape in matrices),
+        # With larger biases outputs pass 4, where one step of bfloat16 is more than the tolerance.
+        *(random(*shape[:2], scale=0.5) if case.bias else None for shape in matrices),
     )
     stored = jax.tree.map(lambda stack: stack.astype(dtype), weights)
     if case.form:

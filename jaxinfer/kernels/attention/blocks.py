@@ -1,7 +1,7 @@
 """Two ways for the XLA back end to multiply by a block of cached pages: first by its keys, then by its values."""
 
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 import jax.numpy as jnp
 from jax import lax
@@ -40,12 +40,12 @@ class Gathered(_Block):
         return jnp.einsum("hgrc,chd->hgrd", weights, values, precision="highest")
 
     def _read(self, start: int, size: int) -> Float[Array, "block kv_heads size"]:
-        entries = self.pool.at[self.pages].get(mode="promise_in_bounds").reshape(-1, *self.pool.shape[2:])
-        return widen(entries[..., start : start + size])
+        entries = self.pool.at[self.pages].get(mode="promise_in_bounds")
+        return widen(entries.reshape(len(self.written), self.spec.kv_heads, -1)[..., start : start + size])
 
 
 class InPlace(_Block):
-    """Reads all the pages side by side, where they lie. For one row, the copy would take longer than the products."""
+    """Reads all the pages side by side, where they lie. A CPU takes longer to copy them than to serve one row."""
 
     @staticmethod
     def suits(rows: int, pool: Array, spec: AttentionSpec) -> bool:
@@ -66,7 +66,6 @@ class InPlace(_Block):
         return reduce(jnp.add, lax.optimization_barrier(by_entry))[:, :, None]
 
     def _read(self, start: int, size: int) -> list[Float[Array, "page_size kv_heads 1 size"]]:
-        shape = (1, *self.pool.shape[1:3], size)
-        corners = [(page, 0, 0, start) for page in lax.optimization_barrier(self.pages)]
-        parts = [lax.dynamic_slice(self.pool, corner, shape, allow_negative_indices=False) for corner in corners]
-        return [widen(part).reshape(*shape[1:3], 1, size) for part in parts]
+        page_at = partial(lax.dynamic_index_in_dim, self.pool, allow_negative_indices=False)
+        pages = map(page_at, lax.optimization_barrier(self.pages))
+        return [widen(page.reshape(PAGE_SIZE, self.spec.kv_heads, 1, -1)[..., start : start + size]) for page in pages]

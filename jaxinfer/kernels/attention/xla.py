@@ -24,10 +24,14 @@ def page_size(max_num_seqs: int, max_model_len: int) -> int:
 
 
 def pool_shape(spec: AttentionSpec, pages: int, page_size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-    """Keys, then values. bfloat16 is kept as bits: XLA's CPU compiler would widen the whole pool at every step."""
+    """A token's row holds each head's key and then its value.
+
+    At every step, XLA would widen a whole bfloat16 pool on a CPU, so that is kept as bits; and on a TPU it would
+    transpose a pool that had an axis for heads.
+    """
     width = spec.head_dim if spec.latent_dim else 2 * spec.head_dim
     stored = jnp.uint16 if dtype == jnp.bfloat16 else dtype
-    return jax.ShapeDtypeStruct((pages, page_size, spec.kv_heads, width), stored)
+    return jax.ShapeDtypeStruct((pages, page_size, spec.kv_heads * width), stored)
 
 
 def attend(
@@ -40,7 +44,7 @@ def attend(
     sinks: Float[Array, " heads"] | None,
     device: jax.Device,
 ) -> tuple[Float[Array, "tokens heads value_dim"], Array]:
-    entries = k if v is None else jnp.concatenate([k, v], axis=-1)
+    entries = (k if v is None else jnp.concatenate([k, v], axis=-1)).reshape(len(k), -1)
     if pool.dtype == jnp.uint16:
         entries = lax.bitcast_convert_type(entries.astype(jnp.bfloat16), jnp.uint16)
     pool = pool.at[jnp.divmod(layout.slots, pool.shape[1])].set(entries.astype(pool.dtype), mode="promise_in_bounds")
@@ -56,7 +60,8 @@ def attend(
         offset = layout.lengths[seq] - end  # from a row of the step to its position in the sequence
         span = first + offset, jnp.minimum(first + size, end) + offset
         tile = lax.dynamic_slice_in_dim(queries, start, size)
-        result = _attend_tile(tile, rows + offset, span, pool, layout.pages, seq, spec, sinks)
+        reader = InPlace if device.platform == "cpu" and InPlace.suits(size, pool, spec) else Gathered
+        result = _attend_tile(tile, rows + offset, span, pool, layout.pages, seq, spec, sinks, reader)
         ours = ((rows >= first) & (rows < end))[:, None, None, None]
         result = jnp.where(ours, result, lax.dynamic_slice_in_dim(out, start, size))
         return lax.dynamic_update_slice_in_dim(out, result, start, 0)
@@ -85,12 +90,12 @@ def _attend_tile(
     seq: Array,
     spec: AttentionSpec,
     sinks: Array | None,
+    reader: type[InPlace | Gathered],
 ) -> Float[Array, "rows kv_heads group value_dim"]:
     """`span` is the range of positions that the real rows of the tile cover."""
     pages_per_block = max(1, KEY_BLOCK // pool.shape[1])
     block = pages_per_block * pool.shape[1]
     oldest = jnp.maximum(span[0] - spec.window + 1, 0) if spec.window else 0
-    reader = InPlace if InPlace.suits(len(q), pool, spec) else Gathered
     q = q.transpose(1, 2, 0, 3)
 
     def fold(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
