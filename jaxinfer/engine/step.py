@@ -118,13 +118,17 @@ class Step:
         def shardings(specs: Any) -> Any:
             return jax.tree.map(partial(NamedSharding, self.mesh), specs)
 
-        return jax.jit(
+        compiled = jax.jit(
             jax.shard_map(body, mesh=self.mesh, in_specs=ins, out_specs=outs, check_vma=False),
             in_shardings=shardings(ins),
             out_shardings=shardings(outs),
             donate_argnums=donate,
             compiler_options=cpu if self._on_cpu else None,
         )
+        if self._on_cpu and self.mesh.size > 1:
+            # CPU devices share a few threads. A long queue of calls takes some, and an all-reduce then never meets.
+            return lambda *args: jax.block_until_ready(compiled(*args))
+        return compiled
 
     def _forward(self, params: Params, cache: Cache, last: Array, packed: Array) -> Cache:
         """Prefill, decode, or both together."""

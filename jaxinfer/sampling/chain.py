@@ -73,7 +73,7 @@ def _direct_steps(state: State, rows: Rows, mask: Mask, coin: Array) -> dict[Op,
         return stages.min_tokens(logits, stop_set, rows.length - rows.prompt_length, integers.min_tokens)
 
     def penalties(logits: Logits, _: Active) -> Logits:
-        seen, counts = (take(state.counts, slots)[:, scope] for scope in range(2))
+        seen, counts = jnp.split(take(state.counts, slots), 2, axis=1)
         amounts = reals.repeat_penalty, reals.frequency_penalty, reals.presence_penalty
         return stages.penalties(logits, seen > 0, counts, *amounts)
 

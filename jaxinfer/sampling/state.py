@@ -16,7 +16,7 @@ class State(NamedTuple):
     settings: Settings  # each array with a leading axis of slots
     history: Int[Array, "slots max_len"]
     lengths: Int[Array, "slots 2"]  # of the prompt, and of the whole history
-    counts: Int[Array, "slots 2 vocab"]  # in the scope of the multiplicative penalty, then of the additive ones
+    counts: Int[Array, "slots 2*vocab"]  # in the scope of the multiplicative penalty, then of the additive ones
     feedback: Float[Array, "slots 2"]  # mirostat's mu, and adaptive-p's running mean
 
 
@@ -50,7 +50,7 @@ def initial_state(slots: int, vocab_size: int, max_len: int) -> State:
         jax.tree.map(lambda leaf: jnp.zeros((slots, *leaf.shape), leaf.dtype), blank(vocab_size)),
         jnp.zeros((slots, max_len), jnp.int32),
         jnp.zeros((slots, 2), jnp.int32),
-        jnp.zeros((slots, 2, vocab_size), jnp.int32),
+        jnp.zeros((slots, 2 * vocab_size), jnp.int32),
         jnp.zeros((slots, 2), jnp.float32),
     )
 
@@ -69,7 +69,7 @@ def admit(
         )
         ages = length - 1 - jnp.arange(len(prompt))
         inside = (ages >= 0) & (ages < windows[:, None])
-        return empty.at[jnp.arange(2)[:, None], prompt].add(inside.astype(jnp.int32), mode="drop")
+        return empty.reshape(2, -1).at[jnp.arange(2)[:, None], prompt].add(inside.astype(jnp.int32)).ravel()
 
     return State(
         jax.tree.map(lambda table, entry: table.at[slot].set(entry), state.settings, settings),
@@ -108,8 +108,11 @@ def record(state: State, rows: Rows, tokens: Int[Array, " rows"], logprob: Float
     # from the new history: a read of the old one would make XLA copy it whole.
     oldest = rows.length - jnp.stack([integers.repeat_window, integers.additive_window])
     leaving = history.at[rows.slots, oldest].get(mode="clip")
-    changes = jnp.stack([jnp.ones_like(oldest), jnp.where(oldest >= 0, -1, 0)])
-    where = slots, jnp.arange(2)[:, None], jnp.stack([jnp.broadcast_to(tokens, leaving.shape), leaving])
+    counts = state.counts
+    # A TPU would copy the table if these were one scatter, or if the scopes had an axis of their own.
+    for scope, start in enumerate((0, counts.shape[1] // 2)):
+        counts = counts.at[slots, start + tokens].add(1, mode="drop")
+        counts = counts.at[slots, start + leaving[scope]].add(jnp.where(oldest[scope] >= 0, -1, 0), mode="drop")
 
     # Adaptive-p's sum of weights starts at its fixed point, 1 / (1 - decay), which leaves a plain moving average.
     recent = reals.adaptive_decay * rows.recent + (1 - reals.adaptive_decay) * jnp.exp(logprob)
@@ -117,6 +120,6 @@ def record(state: State, rows: Rows, tokens: Int[Array, " rows"], logprob: Float
     return state._replace(
         history=history,
         lengths=state.lengths.at[slots, 1].set(rows.length + 1, mode="drop"),
-        counts=state.counts.at[where].add(changes, mode="drop"),
+        counts=counts,
         feedback=state.feedback.at[slots].set(jnp.stack([mu, recent], -1), mode="drop"),
     )

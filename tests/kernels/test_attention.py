@@ -38,7 +38,7 @@ CASES = {
     "mixed_then_decode_then_idle": Case(heads(4, 2, 128), (*Case.steps, DECODE, IDLE, ((5, 24),))),
     "size_64_window": Case(heads(8, 4, 64, window=20), (((150, 1), (0, 30), (200, 45), (19, 1)),), 80, "bfloat16", 32),
     "size_80_no_sharing": Case(heads(3, 3, 80), cores=1),
-    "size_256_one_token": Case(heads(7, 1, 256), (((600, 1),), ((0, 1),), IDLE), 1, "bfloat16"),
+    "size_256_one_token": Case(heads(14, 2, 256), (((600, 1),), ((0, 1),), IDLE), 1, "bfloat16"),
     "sinks_and_window": Case(heads(6, 2, 64, window=100, sinks=True), page_size=16),
     "pages_of_16_in_bfloat16": Case(heads(3, 1, 32), (DECODE,), 8, "bfloat16", 16),
     "latent": Case(heads(20, 1, 112, latent_dim=96), page_size=4),
@@ -151,7 +151,7 @@ def test_only_the_tpu_refuses_a_case_and_it_says_why():
         for name, case in (CASES | SLOW_CASES).items()
         if (reason := backend.unsupported(case.spec, jnp.dtype(case.dtype)))
     }
-    assert refused.keys() == {("tpu", "sinks_and_window"), ("tpu", "latent")}
+    assert refused.keys() == {("tpu", name) for name in ("sinks_and_window", "latent", "4_over_2_size_256_float32")}
     assert "sinks" in refused["tpu", "sinks_and_window"] and "MLA" in refused["tpu", "latent"]
 
 

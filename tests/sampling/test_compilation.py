@@ -16,5 +16,5 @@ def test_the_sampler_compiles_without_sorting_the_vocabulary_or_copying_its_stat
     compiled = compile_for(target, ROWS, VOCAB)
     text, memory = compiled.as_text(), compiled.memory_analysis()
     assert max(sorted_lengths(text)) < VOCAB / 16
-    assert not re.search(rf"s32\[{ROWS},(2,{VOCAB}|32768)\]\S* copy\(", text)
+    assert not re.search(rf"s32\[{ROWS},({2 * VOCAB}|32768)\]\S* (copy|reshape)\(", text)
     assert memory.temp_size_in_bytes < 6 * ROWS * VOCAB * 4

@@ -1,9 +1,11 @@
 """Paged attention for TPUs: JAX's `ragged_paged_attention`, with heads rearranged into the shapes that it takes.
 
 It wants heads in multiples of 128 lanes, and 1, 2, 4 or a multiple of 8 KV heads. Narrow KV heads are laid side by
-side in one wide head, and each query is zero outside its own head's lanes. Whatever is still missing is padded.
+side in one wide head, and each query is zero outside its own head's lanes. Whatever is still missing is padded. Of
+wider heads it can load only one, so each has pages of its own in the pool, and a launch of its own.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -35,6 +37,8 @@ def unsupported(spec: AttentionSpec, dtype: DTypeLike) -> str | None:
         return "JAX's TPU kernel has no attention sinks"
     if spec.latent_dim:
         return "JAX's TPU kernel cannot take values from a latent cache (MLA)"
+    if spec.head_dim > LANES and dtype == jnp.float32:
+        return f"JAX's TPU kernel cannot load float32 heads wider than {LANES}"
     return None
 
 
@@ -48,8 +52,9 @@ def page_size(max_num_seqs: int, max_model_len: int) -> int:
 
 def pool_shape(spec: AttentionSpec, pages: int, page_size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
     """A token's slot holds each head's key followed by its value."""
+    launches, spec = _split(spec)
     packing = _packing(spec)
-    return jax.ShapeDtypeStruct((pages, page_size, 2 * packing.kv_heads, packing.width), dtype)
+    return jax.ShapeDtypeStruct((launches * pages, page_size, 2 * packing.kv_heads, packing.width), dtype)
 
 
 def attend(
@@ -63,6 +68,26 @@ def attend(
     device: jax.Device,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
     assert v is not None and sinks is None, unsupported(spec, pool.dtype)
+    launches, part = _split(spec)
+    outputs, pages = [], len(pool) // launches
+    qs, ks, vs = (jnp.split(x, launches, axis=1) for x in (q, k, v))
+    for index in range(launches):
+        own = layout._replace(slots=layout.slots + index * pages * pool.shape[1], pages=layout.pages + index * pages)
+        out, pool = _launch(qs[index], ks[index], vs[index], pool, own, part, device)
+        outputs.append(out)
+    return jnp.concatenate(outputs, axis=1), pool
+
+
+def _split(spec: AttentionSpec) -> tuple[int, AttentionSpec]:
+    """The number of launches, and the heads of each."""
+    if spec.head_dim <= LANES:
+        return 1, spec
+    return spec.kv_heads, replace(spec, heads=spec.heads // spec.kv_heads, kv_heads=1)
+
+
+def _launch(
+    q: Array, k: Array, v: Array, pool: Array, layout: Layout, spec: AttentionSpec, device: jax.Device
+) -> tuple[Array, Array]:
     packing, tokens, page_size = _packing(spec), q.shape[0], pool.shape[1]
     if _table_entries(*layout.pages.shape) > TABLE_ENTRIES:
         seqs, pages = layout.pages.shape
