@@ -17,7 +17,7 @@ from jaxinfer_serving.wire.requests import CHAT, COMPLETIONS
 
 SILENT_SECONDS = 10.0  # proxies drop a stream that is silent for much longer
 STALLED_SECONDS = 60.0
-PAUSE_PER_CHOICE, SHORTEST_PAUSE, LONGEST_PAUSE = 0.0002, 0.001, 0.1  # seconds
+PAUSE_PER_CHOICE, SHORTEST_PAUSE, LONGEST_PAUSE = 0.0003, 0.0015, 0.1  # seconds
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -58,7 +58,7 @@ class GenerationRoutes:
         """Write the job's news, in larger pieces the busier the server is.
 
         Waking and writing cost far more than a token does, and take the interpreter from the engine's thread. At 256
-        streams each pauses for 51 ms after a write and then takes all that has come; a few streams never pause.
+        streams each pauses for 77 ms after a write and then takes all that has come; a few streams never pause.
         """
         job, reply, unfinished = generation.job, generation.reply, generation.job.size
         self._streamed_choices += job.size
