@@ -43,7 +43,7 @@ class Proof:
 
 
 def case(name, *marks):
-    """With `--dist loadgroup`, one worker takes all tests of a proof, which is then compiled once."""
+    """With `-n 2 --dist loadgroup`, one worker takes all tests of a proof, which is then compiled once."""
     return pytest.param(name, marks=[pytest.mark.xdist_group(name), *marks], id=name.replace(" ", "-"))
 
 
