@@ -145,8 +145,10 @@ class Planner:
         strict = frozenset(each.name for each in offer.functions if each.strict)
         if demand and offer.required:
             raise refuse(demand.param, "cannot be combined with a required or named tool_choice")
-        if demand and demand.whole and strict:
-            raise refuse(demand.param, "is a structural tag, which describes the calls too; drop strict from the tools")
+        if demand and strict and (demand.whole or demand.node["type"] != "json_schema"):
+            raise refuse(
+                demand.param, "could spell a call, so it cannot go with strict tools; drop strict, or use JSON"
+            )
         if self._model.tool_format:
             schemas, needs_marker = {each.name: each.schema for each in offer.functions}, demand and not demand.whole
             return Tools(self._model.tool_format, schemas, offer.parallel, strict, bool(needs_marker))

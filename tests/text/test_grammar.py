@@ -339,6 +339,7 @@ def test_with_tools_and_a_schema_the_answer_is_either_calls_or_valid(pipeline_wi
         ("granite", '    [  {"name"  :  "good", "arguments": ARGS}]', True),
         ("llama3", '{"id": 1, "name": "good", "parameters": ARGS}', False),
         ("llama3", '{"name": "other", "name": "good", "parameters": ARGS}', False),
+        ("llama3", '\xa0{"name": "good", "parameters": ARGS}', False),
         ("gpt-oss", "<|channel|>commentary to=good<|message|>ARGS", False),
     ],
 )
@@ -352,3 +353,20 @@ def test_no_spelling_of_a_call_escapes_a_strict_schema(pipeline_with, name, spel
 def test_a_long_chain_of_references_does_not_overflow_the_stack(pipeline_with):
     chain = {f"{n}": {"$ref": f"#/$defs/{n + 1}"} for n in range(7000)} | {"7000": {"const": 1}}
     assert chat(pipeline_with(), "2", json_schema={"$ref": "#/$defs/0", "$defs": chain}).text == "1"
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_a_second_call_is_as_strict_as_the_first(pipeline_with, name):
+    pipeline, syntax = tool_user(pipeline_with, name, False), TOOL_FORMATS[name].syntaxes[0]
+    text = write_calls(syntax, [GOOD, WRONG])
+    for script in {text, text.removeprefix(syntax.markers[0] * syntax.bare)}:
+        calls = calls_of(chat(pipeline, script, tools=functions(strict=True)))
+        assert calls[0] == GOOD and WRONG not in calls
+
+
+def test_a_call_spelled_inside_a_constrained_answer_stays_text(pipeline_with):
+    pipeline, text = pipeline_with(tools="qwen3-coder"), '{"a": "<tool_call><function=good></function></tool_call>"}'
+    result = chat(pipeline, text, tools=functions(strict=True), response_format={"type": "json_object"})
+    assert (result.text, calls_of(result)) == (text, [])
+    with pytest.raises(InvalidRequest, match="strict tools"):
+        chat(pipeline, tools=functions(strict=True), regex=".*")

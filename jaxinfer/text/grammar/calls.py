@@ -33,8 +33,10 @@ class Calls:
         if self._format.harmony:
             return self._optional_harmony()
         run = f"{lark.text_until(syntaxes[0].markers)} {either(map(self._run, syntaxes))}"
-        bare = f"{either(self._bare_runs(syntaxes[0]))}?" if syntaxes[0].bare else ""
-        return f"{bare} ({run})* {ANY_TEXT}"
+        bare = [either(self._bare_runs(syntaxes[0]))] if syntaxes[0].bare else []
+        if not (syntaxes[0].closing or syntaxes[0].marker_each):  # free text after such a run could go on with it
+            return either([*bare, run, ANY_TEXT])
+        return f"{''.join(f'{each}?' for each in bare)} ({run})* {ANY_TEXT}"
 
     def _optional_harmony(self) -> str:
         header = self._lark.rule(r"/( ?<\|channel\|>commentary)? ?(<\|constrain\|>)? ?(json)?<\|message\|>/")

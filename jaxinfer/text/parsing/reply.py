@@ -1,9 +1,10 @@
 """Splits an assistant's turn into reasoning, content and tool calls. Streamed and whole replies both come from here."""
 
+import re
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from jaxinfer.text.parsing.calls import Call, Tools, read_calls
+from jaxinfer.text.parsing.calls import GAP, Call, Tools, read_calls
 from jaxinfer.text.parsing.formats import END, MESSAGE, ReasoningFormat
 from jaxinfer.text.parsing.markers import Eraser, Markers, Trimmer
 from jaxinfer.text.parsing.reader import Malformed, Parse, Reader
@@ -122,10 +123,18 @@ class ReplyParser:
             content.write((yield from reader.blanks()))
             if (yield from reader.accept(wrapper[0])):
                 content.trim()
-        if tools and not tools.needs_marker and any(syntax.bare for syntax in syntaxes):
+        call_markers = [marker for syntax in syntaxes for marker in syntax.markers]
+        if tools and tools.needs_marker:
             content.write((yield from reader.blanks()))
-            yield from self._read_calls(tools, marker="")
-        markers = Markers([*wrapper[1:], *(marker for syntax in syntaxes for marker in syntax.markers)])
+            if not (
+                yield from reader.peek(*call_markers)
+            ):  # it is the constrained answer, whatever it goes on to spell
+                tools, call_markers = None, []
+        elif tools and any(syntax.bare for syntax in syntaxes):
+            content.write(blanks := (yield from reader.blanks()))
+            if not tools.strict or re.fullmatch(GAP, blanks):  # after other whitespace, no grammar is watching
+                yield from self._read_calls(tools, marker="")
+        markers = Markers([*wrapper[1:], *call_markers])
         while marker := (yield from reader.until(markers, content.write if tools else self._write_at_once)):
             if marker in wrapper:
                 blanks = yield from reader.blanks()
