@@ -5,7 +5,7 @@ import jsonschema
 from prometheus_client.parser import text_string_to_metric_families
 
 from jaxinfer.sampling import SamplingParams
-from tests.serving.servers import HELLO, serving
+from tests.serving.servers import HELLO, serving, until
 from tests.text.fake_engine import fake_pipeline
 from tests.text.tiny_tokenizer import BOS, END, TEMPLATE
 
@@ -49,15 +49,20 @@ def test_apply_template_gives_the_text_that_chat_tokenizes(client):
     assert client.post("/tokenize", content=prompt)["tokens"] == list(client.engine.requests[0].prompt)
 
 
-def test_metrics_count_tokens_and_requests(client):
+def test_metrics_count_tokens_and_requests(pipeline, tmp_path):
+    """A request is recorded just after its last byte is sent. So wait for that, on a server no other test has used."""
+
     def read():
         families = text_string_to_metric_families(client.http.get("/metrics").text)
         return {sample.name.removeprefix("jaxinfer:"): sample.value for each in families for sample in each.samples}
 
-    before = read()
-    usage = client.chat()["usage"]
-    client.stream()
-    gained = {name: value - before[name] for name, value in read().items()}
+    pipeline.engine.script = "Hello<|end|>"
+    with serving(pipeline, tmp_path) as client:
+        before = read()
+        usage = client.chat()["usage"]
+        client.stream()
+        until(lambda: read()["inter_token_latency_seconds_count"] >= 2)
+        gained = {name: value - before[name] for name, value in read().items()}
     assert gained["prompt_tokens_total"] == 2 * usage["prompt_tokens"]
     assert gained["tokens_predicted_total"] == 2 * usage["completion_tokens"]
     assert gained["time_to_first_token_seconds_count"] == gained["inter_token_latency_seconds_count"] == 2
