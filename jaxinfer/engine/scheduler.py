@@ -54,7 +54,7 @@ class Scheduler:
         """Take back all that a finished or cancelled sequence holds."""
         if sequence in self.waiting:
             self._wanted -= self.waiting.pop(sequence)
-        elif sequence.slot is not None:
+        elif sequence.slot is not None:  # or else it was cancelled before it was added
             self.running.remove(sequence)
             self.pool.release(sequence.pages)
         if sequence.slot is not None:

@@ -36,7 +36,8 @@ class Calls:
         bare = [either(self._bare_runs(syntaxes[0]))] if syntaxes[0].bare else []
         if not (syntaxes[0].closing or syntaxes[0].marker_each):  # free text after such a run could go on with it
             return either([*bare, run, ANY_TEXT])
-        return f"{''.join(f'{each}?' for each in bare)} ({run})* {ANY_TEXT}"
+        first = f"{bare[0]}?" if bare else ""
+        return f"{first} ({run})* {ANY_TEXT}"
 
     def _optional_harmony(self) -> str:
         header = self._lark.rule(r"/( ?<\|channel\|>commentary)? ?(<\|constrain\|>)? ?(json)?<\|message\|>/")

@@ -126,9 +126,8 @@ class ReplyParser:
         call_markers = [marker for syntax in syntaxes for marker in syntax.markers]
         if tools and tools.needs_marker:
             content.write((yield from reader.blanks()))
-            if not (
-                yield from reader.peek(*call_markers)
-            ):  # it is the constrained answer, whatever it goes on to spell
+            # What does not start as a call is the constrained answer, whatever it goes on to spell.
+            if not (yield from reader.peek(*call_markers)):
                 tools, call_markers = None, []
         elif tools and any(syntax.bare for syntax in syntaxes):
             content.write(blanks := (yield from reader.blanks()))
