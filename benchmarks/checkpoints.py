@@ -1,6 +1,6 @@
 """Time and peak memory of converting a model, and of reading every device's slices from either format.
 
-python benchmarks/checkpoints.py MODEL [--ep 2] [--tp 2] [--quantize int8]
+python -m benchmarks checkpoints MODEL [--ep 2] [--tp 2] [--quantize int8]
 """
 
 import argparse
@@ -33,7 +33,9 @@ def read(folder: Path, ep: int, tp: int) -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", ep * tp)
     config, mesh = read_config(folder), make_mesh(jax.devices(), ep=ep, tp=tp)
-    model = Decoder(config, open_weights(folder, config), mesh, Kernels(jax.devices()[0], jax.numpy.bfloat16))
+    model = Decoder(
+        config, open_weights(folder, config), mesh, Kernels.select("auto", jax.devices()[0], jax.numpy.bfloat16)
+    )
     for lazy in jax.tree.leaves(nnx.state(model)):
         for index in jax.NamedSharding(mesh, lazy.spec).devices_indices_map(lazy.shape).values():
             lazy.read(index)

@@ -1,8 +1,11 @@
-"""What the host costs beside a fast accelerator: python -m benchmarks.host [MODEL] [--streams 256] [--seconds 10]
+"""What the host costs beside a fast accelerator.
 
-The device is simulated: it works through its commands in order, a forward pass takes 5 ms, and the sampler recites a
-text. The rest is what `jaxinfer serve` runs, from the scheduler to the socket. Only MODEL's tokenizer and config are
-read. The clients are in another process; each starts a new chat when its last one ends, and every reply is checked.
+python -m benchmarks host [MODEL] [--streams 256] [--step-ms 5] [--seconds 10]
+
+The device is simulated: it works through its commands in order, a forward pass takes a fixed time, and the sampler
+recites a text. The rest is what `jaxinfer serve` runs, from the scheduler to the socket. Only MODEL's tokenizer and
+config are read. The clients are in another process; each starts a new chat when its last one ends, and every reply is
+checked.
 """
 
 import argparse
@@ -27,7 +30,6 @@ from urllib.parse import urlsplit
 import numpy as np
 from jaxinfer_convert import resolve
 
-STEP_SECONDS = 0.005
 PROMPT_TOKENS, SHORTEST, LONGEST = 100, 400, 1200  # a reply's length is drawn between the last two
 TEXT = "The naïve café owner counted 1,204 cups, wrote “enough” in the ledger, and went home.\n\n"
 
@@ -48,11 +50,13 @@ class SimulatedRunner:
     """Stands in for `Runner`. As in JAX, a command gives up the interpreter lock and does not wait for the device."""
 
     def __init__(self, config, streams: int, recited: list[int], step_seconds: float) -> None:
+        from jaxinfer.cache.groups import CacheGroups
         from jaxinfer.engine.sizes import Sizes
 
-        sizes = Sizes(2048, streams, max_step_tokens=2048, page_size=16, pages=streams * 128, bucket_stride=1024)
-        mesh = SimpleNamespace(shape={"data": 1})
-        self.step = SimpleNamespace(sizes=sizes, mesh=mesh, blueprint=SimpleNamespace(config=config, sizes=sizes))
+        groups = CacheGroups.of([config.window if n in config.sliding_layers else None for n in range(config.layers)])
+        sizes = Sizes(2048, streams, 2048, 16, groups, blocks=streams * 128 * groups.tables, cheap_padding=True)
+        engine_config = SimpleNamespace(model_config=config, sizes=sizes)
+        self.programs, self.ranks = SimpleNamespace(sizes=sizes, engine_config=engine_config), 1
         self.starts: list[float] = []  # of each forward pass
         self.built_at = 0.0  # the engine thread's CPU time when a step's last input was handed over
         self._recited, self._drawn = np.array(recited, np.int32), np.zeros(streams + 1, int)
@@ -78,11 +82,11 @@ class SimulatedRunner:
         self.built_at = time.thread_time()
         self._dispatch()
 
-    def sample(self, slots: np.ndarray, mask: None) -> SimpleNamespace:
+    def sample(self, slots: np.ndarray, mask: None, drafts: None) -> list[SimpleNamespace]:
         self._dispatch()
         tokens = self._recited[self._drawn[slots] % len(self._recited)]
         self._drawn[slots] += 1
-        return SimpleNamespace(token=Pending(tokens, self._free_at), status=Pending(0 * tokens, self._free_at))
+        return [SimpleNamespace(token=Pending(tokens, self._free_at), status=Pending(0 * tokens, self._free_at))]
 
     def close(self) -> None:
         pass
@@ -133,7 +137,7 @@ def run_clients(port: int, streams: int, seconds: float, spelled: list[bytes]) -
     return len(chats), median(gaps), float(np.percentile(gaps, 99))
 
 
-def measure_serving(config, text, streams: int, seconds: float) -> None:
+def measure_serving(config, text, streams: int, step_seconds: float, seconds: float) -> None:
     from jaxinfer_serving.http.options import ServerOptions
     from jaxinfer_serving.http.server import Server
     from jaxinfer_serving.service import Service
@@ -142,7 +146,7 @@ def measure_serving(config, text, streams: int, seconds: float) -> None:
     from jaxinfer.text.pipeline import Pipeline
 
     recited = text.tokenizer.encode(TEXT)
-    runner, service = SimulatedRunner(config, streams, recited, STEP_SECONDS), Service("simulated")
+    runner, service = SimulatedRunner(config, streams, recited, step_seconds), Service("simulated")
     engine = Engine(runner, vocabulary=text.tokenizer, end_ids=text.end_ids)
     service.attach(Pipeline(engine, text))
 
@@ -167,8 +171,8 @@ def measure_serving(config, text, streams: int, seconds: float) -> None:
 
     steps = sum(before[0] <= start < before[0] + elapsed for start in runner.starts)
     whole, engine_thread, http_thread = (1e3 * each / steps for each in cpu)
-    print(f"{streams} streams over HTTP, with a step of {STEP_SECONDS * 1e3:g} ms; {replies} replies, all correct")
-    print(f"  device busy {steps * STEP_SECONDS / elapsed:.1%}")
+    print(f"{streams} streams over HTTP, with a step of {step_seconds * 1e3:g} ms; {replies} replies, all correct")
+    print(f"  device busy {steps * step_seconds / elapsed:.1%}")
     print(f"  {tokens / elapsed:,.0f} tokens/s, {tokens / steps:.1f} in a step")
     print(f"  a client reads every {usual_gap * 1e3:.0f} ms (median), {long_gap * 1e3:.0f} ms (99th percentile)")
     print(f"  CPU time a step: {whole:.2f} ms, of which the engine {engine_thread:.2f} and HTTP {http_thread:.2f}")
@@ -185,7 +189,9 @@ def measure_scheduling(config, sequences: int) -> None:
     loop = Loop(runner, prefix_cache=True)
     for index in range(sequences):
         prompt = rng.choices(range(config.vocab_size), k=PROMPT_TOKENS + index % 16)
-        loop.add(Sequence(Request(prompt, SamplingParams()), LONGEST, runner.step.sizes.page_size, 0, lambda _: None))
+        loop.add(
+            Sequence(Request(prompt, SamplingParams()), LONGEST, runner.programs.sizes.page_size, 0, lambda _: None)
+        )
     for _ in range(LONGEST - steps - 1):
         loop.step()
     total = 0.0
@@ -201,6 +207,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--streams", type=int, default=256)
+    parser.add_argument("--step-ms", type=float, default=5, help="what the device takes for a forward pass")
     parser.add_argument("--seconds", type=float, default=10)
     args = parser.parse_args()
 
@@ -216,7 +223,7 @@ def main() -> None:
     favour_the_engine()
     for sequences in (1, args.streams):
         measure_scheduling(config, sequences)
-    measure_serving(config, text, args.streams, args.seconds)
+    measure_serving(config, text, args.streams, args.step_ms / 1e3, args.seconds)
 
 
 if __name__ == "__main__":

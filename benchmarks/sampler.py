@@ -1,7 +1,6 @@
-"""What sampling costs beside a decode step, and what it costs to compile.
+"""What sampling costs beside a decode step.
 
-python benchmarks/sampler.py [MODEL] [--batch 1 16]    # on this machine's devices
-python benchmarks/sampler.py --compile v6e-1 h100      # needs the tpu and cuda extras, but no such device
+python -m benchmarks sampler [MODEL] [--batch 1 16]    # on this machine's devices
 """
 
 import argparse
@@ -23,7 +22,6 @@ from jaxinfer.engine.options import EngineOptions
 from jaxinfer.engine.request import Request, Update
 from jaxinfer.engine.runner import Runner
 from jaxinfer.engine.sizes import bucket_for
-from jaxinfer.plan import targets
 from jaxinfer.sampling import SamplingParams, Vocabulary
 from jaxinfer.text.tokenizer import load_tokenizer
 
@@ -34,7 +32,7 @@ FULL = USUAL.replace(
 )
 CASES = {  # with the share of a step that each must stay under
     "greedy": (SamplingParams(temperature=0), 0.02),
-    "temperature, top-k, top-p": (USUAL, 0.08),
+    "temperature, top-k, top-p": (USUAL, 0.06),
     "plus penalties, DRY, min-p, XTC": (FULL, 0.15),
     "a plain draw": (SamplingParams(), None),
     "top-p 0.95 with no top-k": (SamplingParams(top_p=0.95), None),
@@ -61,10 +59,10 @@ def timed_sampler(runner: Runner) -> Iterator[list[float]]:
     """Time each call where it stands, dispatch included: on real logits, with caches that the model has emptied."""
     original, seconds = runner.sample, []
 
-    def sample(slots: np.ndarray, mask: np.ndarray | None) -> sampling.Sampled:
-        jax.block_until_ready((runner.draws, runner._logits))
+    def sample(*inputs: np.ndarray | None) -> list[sampling.Sampled]:
+        jax.block_until_ready((runner.sampler_state, runner._logits))
         start = time.perf_counter()
-        sampled = jax.block_until_ready(original(slots, mask))
+        sampled = jax.block_until_ready(original(*inputs))
         seconds.append(time.perf_counter() - start)
         return sampled
 
@@ -79,14 +77,18 @@ def seconds_after(
     runner: Runner, vocabulary: Vocabulary, history: np.ndarray, params: SamplingParams, batch: int
 ) -> float:
     """The sampler alone, on the last step's logits, for rows that have this history. The engine must be idle."""
-    settings = jax.tree.leaves(sampling.prepare(params, 0, runner.step.blueprint.config.vocab_size, (), vocabulary))
-    slots = np.arange(bucket_for(batch, runner.step.sizes.row_buckets), dtype=np.int32)
+    settings = jax.tree.leaves(
+        sampling.prepare(params, 0, runner.programs.engine_config.model_config.vocab_size, (), vocabulary)
+    )
+    slots = np.arange(bucket_for(batch, runner.programs.sizes.row_buckets), dtype=np.int32)
     runner.head(np.zeros_like(slots))
     with timed_sampler(runner) as seconds:
         for _ in range(25):
             for slot in range(batch):
-                runner.admit(slots[slot : slot + 1], history, *settings)
-            runner.sample(np.where(slots < batch, slots, -1), None)
+                runner.admit(
+                    slots[slot : slot + 1], history, np.int32(len(history)), np.zeros(2, np.float32), *settings
+                )
+            runner.sample(np.where(slots < batch, slots, -1), None, None)
     return statistics.median(seconds)
 
 
@@ -98,9 +100,11 @@ def dry_scratch_bytes(batch: int, vocab_size: int, window: int) -> int:
 
 def measure(model: str, batches: list[int], tokens: int) -> None:
     folder = resolve(model, progress=True)
-    startup.configure_jax()
     options = EngineOptions(max_num_seqs=max(batches), max_model_len=MAX_LEN)
-    runner, tokenizer = startup.load_runner(folder, options, startup.free_memory(), False), load_tokenizer(folder)
+    runner, tokenizer = (
+        startup.load_runner(folder, options, startup.open_devices(options), False),
+        load_tokenizer(folder),
+    )
     prompt = tokenizer.encode_plain("The old keeper climbed the stairs and")
     prose = np.resize(np.int32(tokenizer.encode_plain(Path(argparse.__file__).read_text())), 8000)
     histories = {
@@ -126,34 +130,13 @@ def measure(model: str, batches: list[int], tokens: int) -> None:
             print(f"  window {window:<29}{dry_scratch_bytes(max(batches), engine.vocab_size, window) / 1e6:7.2f} MB")
 
 
-def compile_for(target: str, rows: int = 256, vocab_size: int = 151_936) -> jax.stages.Compiled:
-    mesh = jax.sharding.Mesh(np.array(targets.parse(target).devices()[:1]), ("device",))
-    state = jax.eval_shape(lambda: sampling.initial_state(rows, vocab_size, 32_768))
-    shapes = [((rows, vocab_size), "float32"), ((rows,), "int32"), ((rows, -(-vocab_size // 32)), "int32")]
-    whole = jax.NamedSharding(mesh, jax.P())
-    step = jax.jit(sampling.sample, in_shardings=whole, out_shardings=whole, donate_argnums=0)
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return step.lower(state, *(jax.ShapeDtypeStruct(*shape) for shape in shapes)).compile()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--tokens", type=int, default=80, help="to generate for each figure")
-    parser.add_argument("--compile", nargs="+", metavar="TARGET", help="time compiling 256 rows of 151,936 logits")
     args = parser.parse_args()
-    if not args.compile:
-        return measure(args.model, args.batch, args.tokens)
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_enable_compilation_cache", False)
-    for target in args.compile:
-        start, cpu = time.perf_counter(), time.process_time()
-        memory = compile_for(target).memory_analysis()
-        print(
-            f"{target}: {time.perf_counter() - start:.1f} s (under 30), {time.process_time() - cpu:.1f} s of CPU; "
-            f"{memory.temp_size_in_bytes / 1e6:.0f} MB of scratch, {memory.alias_size_in_bytes / 1e6:.0f} MB of state"
-        )
+    measure(args.model, args.batch, args.tokens)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,19 @@
 """Does cost follow the work? Decode beside a large cache, prefill's memory, and streams beside a long prompt.
 
-python -m benchmarks.scaling [MODEL]      # Linux; on a CPU, so that the process's memory is the device's
+python -m benchmarks scaling [MODEL]      # Linux; on a CPU, so that the process's memory is the device's
 """
 
+import argparse
 import queue
 import random
 import statistics
-import sys
 import time
 from contextlib import closing
 from itertools import pairwise
 
 from jaxinfer_convert import resolve
 
-from benchmarks.memory import peak_bytes, reset_peak
+from benchmarks.support.memory import peak_bytes, reset_peak
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.engine.request import Request
@@ -60,7 +60,9 @@ def prefill(engine: Engine, length: int) -> None:
 
 
 def main() -> None:
-    folder = resolve(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct", progress=True)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    folder = resolve(parser.parse_args().model, progress=True)
 
     def load(context: int) -> Engine:
         return Engine.load(folder, EngineOptions(max_model_len=context, kv_cache_tokens=4 * context))

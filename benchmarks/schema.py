@@ -1,4 +1,6 @@
-"""What a JSON schema costs in decode speed: python benchmarks/schema.py [MODEL] [--batch 1 16]
+"""What a JSON schema costs in decode speed.
+
+python -m benchmarks schema [MODEL] [--batch 1 16]
 
 Free and constrained runs alternate, on one engine, with the same prompt and the same number of tokens.
 """

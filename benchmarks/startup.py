@@ -1,24 +1,28 @@
 """How long `jaxinfer serve` takes to be ready, with an empty compilation cache and a warm one, and its peak memory.
 
-python -m benchmarks.startup [MODEL [FLAG ...]]
+python -m benchmarks startup [MODEL [FLAG ...]]
 """
 
+import argparse
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 from jaxinfer_convert import resolve
 
-from benchmarks.memory import peak_bytes
+from benchmarks.support.memory import peak_bytes
 from tests.reference.real import GRANITE
 from tests.serving.servers import command, serving_process
 
 
 def main() -> None:
-    model, *flags = sys.argv[1:] or [GRANITE]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", nargs="?", default=GRANITE)
+    parser.add_argument("flags", nargs=argparse.REMAINDER, help="Passed to `jaxinfer serve`.")
+    args = parser.parse_args()
+    model, flags = args.model, args.flags
     resolve(model, progress=True)
     start = time.perf_counter()
     subprocess.run(command("--help"), stdout=subprocess.DEVNULL, check=True)

@@ -1,4 +1,6 @@
-"""Hard use of the server, on loopback, with a tiny random checkpoint: python -m benchmarks.stress [CHECK ...]
+"""Hard use of the server, on loopback, with a tiny random checkpoint.
+
+python -m benchmarks stress [CHECK ...]
 
 Needs the `test` extra. Prints a line for each check, and stops with an error at the first that fails.
 """
@@ -25,7 +27,7 @@ from jaxinfer_serving.batch.entries import read_entries
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.text.pipeline import Pipeline
 from tests.reference.tiny import checkpoint
-from tests.serving.fuzz import requests_for
+from tests.serving.fuzz import check_answer, requests_for
 from tests.serving.servers import CHAT, COMPLETIONS, HELLO, Client, command, joined, serving, serving_process, until
 from tests.text.tiny_tokenizer import MARKERS, THINKING_TEMPLATE, write_tokenizer
 
@@ -66,6 +68,7 @@ def fuzz(setting: Setting) -> str:
     """Schema-driven and malformed requests give no 5xx, and do not change a stream that runs beside them."""
     client, finished = setting.client, threading.Event()
     expected = joined(client.stream(COMPLETIONS, **LONG), "text")
+    document = client.http.get("/openapi.json").json()
 
     def healthy() -> int:
         streams = 0
@@ -76,10 +79,10 @@ def fuzz(setting: Setting) -> str:
 
     def send(request: tuple[str, str, bytes]) -> int:
         response = client.http.request(*request[:2], content=request[2])
-        assert response.status_code < 500 and '"server_error"' not in response.text, (request, response.text)
+        check_answer(document, *request[:2], response)
         return response.status_code
 
-    requests = requests_for(client.http.get("/openapi.json").json(), setting.count(2000), random.Random(0))
+    requests = requests_for(document, setting.count(2000), random.Random(0))
     with ThreadPoolExecutor(5) as pool:
         beside = pool.submit(healthy)
         try:

@@ -16,12 +16,13 @@ import numpy as np
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.errors import InvalidOption, InvalidRequest
 from jaxinfer.sampling import SamplingParams
+from jaxinfer.text.builder import MAX_CHOICES, split_prompts
 from jaxinfer.text.checks import expect, refuse
-from jaxinfer.text.choice import Plan
+from jaxinfer.text.choice import ChoiceSpec
 from jaxinfer.text.options import TextOptions
 from jaxinfer.text.pipeline import Pipeline
-from jaxinfer.text.planner import MAX_CHOICES, split_prompts
-from jaxinfer.text.requests import ChatRequest, CompletionRequest, Json, Prompt
+from jaxinfer.text.pooling.prompts import Limits
+from jaxinfer.text.requests import NOT_ON_THE_WIRE, ChatRequest, CompletionRequest, Json, Prompt
 from jaxinfer.text.results import Delta, Result
 
 if TYPE_CHECKING:
@@ -74,13 +75,13 @@ class LLM:
 
         `options` are the other fields of `CompletionRequest`, such as `echo`, `regex` and `json_schema`.
         """
-        _check_keywords(options, _names(CompletionRequest, "prompt", "params"), InvalidRequest)
-        inputs = [] if isinstance(prompts, list | tuple) and not prompts else split_prompts(prompts)
+        _check_keywords(options, _COMPLETION_KEYWORDS, InvalidRequest)
+        inputs = _listed(prompts)
         requests = [
             CompletionRequest(prompt=[prompt], params=own, **options)
             for prompt, own in zip(inputs, _each(params, len(inputs)), strict=True)
         ]
-        return self._run([plan for request in requests for plan in self._pipeline.planner.completion(request)])
+        return self._run([spec for request in requests for spec in self._pipeline.builder.completion(request)])
 
     @overload
     def chat(self, messages: Chat, params: Params = None, **options: Any) -> Result: ...
@@ -94,21 +95,21 @@ class LLM:
         several = _starts_with(messages, list | tuple)
         chats = messages if several else [messages]
         pairs = zip(chats, _each(params, len(chats)), strict=True)
-        results = self._run([plan for chat, own in pairs for plan in self._plan_chat(chat, own, options)])
+        results = self._run([spec for chat, own in pairs for spec in self._chat_choices(chat, own, options)])
         return results if several or len(results) > 1 else results[0]
 
     def stream(self, messages: Chat | Prompt, params: SamplingParams | None = None, **options: Any) -> Generator[Delta]:
         """Like `chat`, or like `generate` if given a prompt, but piece by piece. Leaving the loop cancels the rest."""
         (params,) = _each(params, 1)
         if isinstance(messages, str | np.ndarray) or _starts_with(messages, Integral):
-            _check_keywords(options, _names(CompletionRequest, "prompt", "params"), InvalidRequest)
+            _check_keywords(options, _COMPLETION_KEYWORDS, InvalidRequest)
             prompt: Any = messages
-            plans = self._pipeline.planner.completion(CompletionRequest(prompt=prompt, params=params, **options))
+            specs = self._pipeline.builder.completion(CompletionRequest(prompt=prompt, params=params, **options))
         else:
-            plans = self._plan_chat(messages, params, options)
+            specs = self._chat_choices(messages, params, options)
 
         def deltas() -> Generator[Delta]:  # a bad request has raised by now, but nothing runs until it is read
-            yield from self._pipeline.start(plans)
+            yield from self._pipeline.start(specs)
 
         return deltas()
 
@@ -117,16 +118,16 @@ class LLM:
 
         Texts are joined and then tokenized, so a token that spans the join is counted as the continuation's.
         """
-        planner = self._pipeline.planner
-        context = planner.encode(prompt)
+        builder = self._pipeline.builder
+        context = builder.encode(prompt)
         wholes = []
         for continuation in expect(continuations, list, "continuations"):
             if isinstance(continuation, str) and isinstance(prompt, str):
-                wholes.append(planner.encode(prompt + continuation))
+                wholes.append(builder.encode(prompt + continuation))
             elif isinstance(continuation, str):
                 raise refuse("continuations", "must be token ids when the prompt is")
             else:
-                wholes.append(context + planner.encode(continuation))
+                wholes.append(context + builder.encode(continuation))
         starts = [len(commonprefix([context, whole])) for whole in wholes]  # noqa: RUF071
         if 0 in starts:
             raise refuse("prompt", "must have a token that all continuations leave whole: a first token has no score")
@@ -136,13 +137,47 @@ class LLM:
             for result, start in zip(results, starts, strict=True)
         ]
 
+    def embed(
+        self,
+        texts: Prompt | Sequence[Prompt],
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> np.ndarray:
+        """Float32 [texts, width], pooled as the model's sentence-transformers files say.
+
+        Without such files, a row is the last token's final state at unit length. `prompt_name` picks a prefix from
+        those files, such as "query". `dimensions` keeps the first values. `truncate_prompt_tokens` keeps the first
+        tokens of a longer text, and -1 as many as fit.
+        """
+        pooler = self._pipeline.pooler(Limits(truncate_prompt_tokens))
+        return pooler.embeddings(_listed(texts), dimensions, prompt_name).run(self._pipeline.engine)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        instruction: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> np.ndarray:
+        """Float32 [documents]: how relevant each is to `query`, from a reranker, a classifier or an embedding model."""
+        pairs = [(query, document) for document in expect(documents, list, "documents")]
+        pooler = self._pipeline.pooler(Limits(truncate_prompt_tokens))
+        return pooler.relevance(pairs, instruction).run(self._pipeline.engine)
+
+    def classify(self, texts: Prompt | Sequence[Prompt], *, truncate_prompt_tokens: int | None = None) -> np.ndarray:
+        """Float32 [texts, labels]: the probabilities that a `...ForSequenceClassification` checkpoint gives."""
+        return self._pipeline.pooler(Limits(truncate_prompt_tokens)).classes(_listed(texts)).run(self._pipeline.engine)
+
     def logits(self, prompt: Prompt) -> np.ndarray:
         """Float32 [tokens, vocabulary], through the engine's own forward path."""
-        return self._pipeline.engine.logits(self._pipeline.planner.encode(prompt))
+        return self._pipeline.engine.logits(self._pipeline.builder.encode(prompt))
 
     def trace(self, prompt: Prompt) -> "Trace":
         """The hidden states after every layer, and each MoE layer's chosen experts and their weights."""
-        return self._pipeline.engine.trace(self._pipeline.planner.encode(prompt))
+        return self._pipeline.engine.trace(self._pipeline.builder.encode(prompt))
 
     def tokenize(self, text: str) -> list[int]:
         """The ids that `generate` would give the model."""
@@ -178,20 +213,24 @@ class LLM:
     def __repr__(self) -> str:
         return f"<LLM {self._name}: {self._pipeline.engine.summary if self._finalizer.alive else 'closed'}>"
 
-    def _plan_chat(self, messages: Any, params: SamplingParams, options: Mapping[str, Any]) -> list[Plan]:
-        _check_keywords(options, _names(ChatRequest, "messages", "params", "local_images"), InvalidRequest)
-        return self._pipeline.planner.chat(ChatRequest(messages=messages, params=params, local_images=True, **options))
+    def _chat_choices(self, messages: Any, params: SamplingParams, options: Mapping[str, Any]) -> list[ChoiceSpec]:
+        _check_keywords(options, _CHAT_KEYWORDS, InvalidRequest)
+        return self._pipeline.builder.chat(ChatRequest(messages=messages, params=params, local_images=True, **options))
 
-    def _run(self, plans: Sequence[Plan]) -> list[Result]:
+    def _run(self, specs: Sequence[ChoiceSpec]) -> list[Result]:
         """In turns, since the engine's queue is bounded. An interrupt cancels the job that is being read."""
         results = []
-        for start in range(0, len(plans), MAX_CHOICES):
-            job = self._pipeline.start(plans[start : start + MAX_CHOICES])
+        for start in range(0, len(specs), MAX_CHOICES):
+            job = self._pipeline.start(specs[start : start + MAX_CHOICES])
             try:
                 results += [replace(result, index=start + result.index) for result in job.results()]
             finally:
                 job.cancel()
         return results
+
+
+def _listed(prompts: Any) -> list[Any]:
+    return [] if isinstance(prompts, list | tuple) and not prompts else split_prompts(prompts)
 
 
 def _each(params: Params, count: int) -> Sequence[SamplingParams]:
@@ -225,6 +264,10 @@ def _check_logits_fn(function: Callable[..., Any], vocab_size: int, context: int
 
 def _names(record: type, *left_out: str) -> list[str]:
     return [field.name for field in fields(record) if field.name not in left_out]
+
+
+_CHAT_KEYWORDS = _names(ChatRequest, "messages", *NOT_ON_THE_WIRE)
+_COMPLETION_KEYWORDS = _names(CompletionRequest, "prompt", *NOT_ON_THE_WIRE)
 
 
 def _check_keywords(given: Mapping[str, Any], known: Sequence[str], error: type[ValueError]) -> None:

@@ -86,6 +86,18 @@ def test_scores_are_sums_of_the_reference_logprobs(llama):
     np.testing.assert_allclose(llama.score(prompt[:5], [prompt[5:21], [7], []]), sums, atol=2e-3)
 
 
+def test_a_prompts_tokens_are_ranked_as_their_logits_are(llama):
+    prompt = list(range(3, 20))
+    (result,) = llama.generate(prompt, SamplingParams(max_tokens=0, prompt_logprobs=2))
+    rows = log_softmax(llama.logits(prompt), axis=-1)
+    for token, row, place in zip(prompt[1:], rows, result.prompt_logprobs[1:], strict=False):
+        order = np.argsort(-row).tolist()
+        ranks = {each: order.index(each) + 1 for each in (token, *order[:2])}
+        assert {each: entry.rank for each, entry in place.items()} == ranks
+        np.testing.assert_allclose([place[each].logprob for each in ranks], row[list(ranks)], atol=1e-5)
+    assert len(result.prompt_logprobs) == len(prompt) and result.logprobs is None
+
+
 def test_text_is_scored_as_its_tokens_are(llm):
     likely, unlikely = llm.score("Hi", ["<think>", "</think>"])
     assert unlikely < likely - 30 and likely == llm.score(llm.tokenize("Hi"), [[259]])[0]
@@ -290,3 +302,15 @@ def test_an_image_given_as_a_path_or_an_object_reaches_the_model(tmp_path):
         results = llm.chat(chats, SamplingParams(temperature=0, max_tokens=1, logprobs=0))
     from_path, from_object, other = (result.logprobs[0].logprob for result in results)
     assert from_path == pytest.approx(from_object, abs=1e-5) != other
+
+
+def test_priority_and_salt_reach_the_engine_from_every_method(llm, monkeypatch):
+    engine, seen = llm._pipeline.engine, []
+    submit = engine.submit
+    monkeypatch.setattr(engine, "submit", lambda requests, sink: seen.extend(requests) or submit(requests, sink))
+    options = {"params": GREEDY.replace(max_tokens=1), "priority": np.int64(-2), "cache_salt": "tenant"}
+    llm.generate(["a", "b"], **options)
+    llm.chat(HELLO, **options)
+    list(llm.stream(HELLO, **options))
+    list(llm.stream("a", **options))
+    assert [(request.priority, request.cache_salt) for request in seen] == [(-2, "tenant")] * 5

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.reference import tiny
+from tests.reference import real, tiny
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
 CLAIMS = {  # what each notebook's text says, to be checked in its kernel once it has run
@@ -62,6 +62,8 @@ def test_a_notebook_is_stored_small_with_its_plots_and_without_warnings_or_paths
 @pytest.mark.real
 @pytest.mark.parametrize("name", CLAIMS)
 def test_a_notebook_runs_and_shows_what_it_says(name):
+    if real.SMOLLM in json.dumps(stored(name)):
+        real.fetch(real.SMOLLM)
     assert plots(execute(name)) == plots(stored(name))
 
 

@@ -20,15 +20,15 @@ from jaxinfer import errors, sampling
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.engine.trace import Trace
 from jaxinfer.text.options import TextOptions
-from jaxinfer.text.requests import ChatRequest, CompletionRequest
+from jaxinfer.text.requests import NOT_ON_THE_WIRE, ChatRequest, CompletionRequest
 from jaxinfer.text.results import Delta, Result, TokenLogprob, ToolCall
 
 PINNED = Path(__file__).with_name("surface.txt")
 DOCS = PINNED.parent.parent / "docs"
 KEYWORDS = {  # what each `**options` takes
     "LLM": [*fields(EngineOptions), *fields(TextOptions)],
-    "LLM.generate": [each for each in fields(CompletionRequest) if each.name not in ("prompt", "params")],
-    "LLM.chat": [each for each in fields(ChatRequest) if each.name not in ("messages", "params", "local_images")],
+    "LLM.generate": [each for each in fields(CompletionRequest) if each.name not in ("prompt", *NOT_ON_THE_WIRE)],
+    "LLM.chat": [each for each in fields(ChatRequest) if each.name not in ("messages", *NOT_ON_THE_WIRE)],
 }
 
 
@@ -38,7 +38,11 @@ def signature(function):
 
 
 def members(cls, prefix, hidden=()):
-    names = {*vars(cls), *(each.name for each in (fields(cls) if is_dataclass(cls) else ()))}
+    names = {
+        *vars(cls),
+        *getattr(cls, "_fields", ()),
+        *(each.name for each in (fields(cls) if is_dataclass(cls) else ())),
+    }
     for name in sorted(name for name in names if not name.startswith("_") and name not in hidden):
         member = getattr(cls, name, None)
         yield f"{prefix}.{name}{signature(member) if inspect.isfunction(member) or inspect.ismethod(member) else ''}"
@@ -88,6 +92,22 @@ def test_the_surface_is_the_pinned_one():
     pinned, found = set(PINNED.read_text().splitlines()), set(surface())
     assert not pinned - found, "these were changed or removed"
     assert not found - pinned, "these are new; if they are meant to be public, run python -m tests.test_surface"
+
+
+def test_records_unpack_and_are_built_by_position_as_they_always_were():
+    tuples = {
+        Delta: "index text reasoning tool_calls token_ids logprobs finish_reason matched_stop",
+        TokenLogprob: "token_id token raw logprob top offset",
+    }
+    for record, names in tuples.items():
+        assert record._fields == tuple(names.split())
+    classes = {
+        Result: "index text token_ids finish_reason matched_stop reasoning tool_calls logprobs prompt_token_ids",
+        ToolCall: "index id name arguments",
+    }
+    for record, names in classes.items():
+        built = record(*names.split())
+        assert [getattr(built, name) for name in names.split()] == names.split()
 
 
 def test_the_manual_has_every_sampling_field_as_it_is_declared():

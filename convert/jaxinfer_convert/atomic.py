@@ -10,6 +10,13 @@ from pathlib import Path
 from jaxinfer_convert.files import CheckpointError
 
 
+def check_vacant(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise CheckpointError(f"{out} already exists; remove it, or choose another name")
+    if out.is_mount():
+        raise CheckpointError(f"{out} is a mount point, which cannot be replaced; name a new folder inside it")
+
+
 @contextmanager
 def new_folder(out: Path, size: int) -> Iterator[Path]:
     """Yield a hidden folder beside `out` with room for `size` bytes, and rename it to `out` if the block succeeds.
@@ -17,10 +24,7 @@ def new_folder(out: Path, size: int) -> Iterator[Path]:
     If the process is killed the hidden folder stays, and the next attempt clears it.
     """
     out = out.resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise CheckpointError(f"{out} already exists; remove it, or choose another name")
-    if out.is_mount():
-        raise CheckpointError(f"{out} is a mount point, which cannot be replaced; name a new folder inside it")
+    check_vacant(out)
     draft = out.with_name(f".{out.name}.partial")
     draft.mkdir(parents=True, exist_ok=True)
     with _opened(draft) as lock:

@@ -1,12 +1,16 @@
 """All the tensors of a Hugging Face folder, under their PyTorch names."""
 
+import logging
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
 from jaxinfer_convert.files import WEIGHT_FILES, CheckpointError, gguf_error, read_index
 from jaxinfer_convert.safetensors_file import open_safetensors
 from jaxinfer_convert.tensor import Source
 from jaxinfer_convert.torch_file import open_torch_file
+
+log = logging.getLogger(__name__)
 
 
 def find_weights(folder: Path) -> Path | None:
@@ -27,7 +31,15 @@ def open_checkpoint(folder: Path) -> dict[str, Source]:
     for name, shard in index.items():
         if name not in shards[shard]:
             raise CheckpointError(f"{folder / shard} lacks {name}, which {path.name} places there; download both again")
+    if unlisted := [name for tensors in shards.values() for name in tensors if name not in index]:
+        _warn_once(f"{path} omits {len(unlisted)} of its shards' tensors, such as {unlisted[0]}; they are not read.")
     return {name: shards[shard][name] for name, shard in index.items()}
+
+
+@cache
+def _warn_once(warning: str) -> None:
+    """A start opens a checkpoint several times."""
+    log.warning(warning)
 
 
 def _open(path: Path) -> Mapping[str, Source]:

@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
@@ -12,20 +14,38 @@ SIDE_FILES = (
     "config.json",
     "generation_config.json",
     "preprocessor_config.json",
+    "processor_config.json",
     "quantize_config.json",
     "tokenizer.json",
     "tokenizer.model",
+    "tekken.json",
+    "tiktoken.model",
+    "vocab.json",
+    "merges.txt",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
+    "modules.json",
+    "*Pooling/config.json",
+    "config_sentence_transformers.json",
 )
 """Everything but the weights that running a model may need."""
 
 MANIFEST, ORBAX_FOLDER = "jaxinfer.json", "weights"
 """A converted folder has these two in place of weight files."""
+
+FORMAT_VERSION = 1
+"""Of a converted folder."""
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+SMALL_FILES = (*SIDE_FILES, MANIFEST, ADAPTER_CONFIG, *(f"{name}.index.json" for name in WEIGHT_FILES))
+"""What is fetched first: enough to check the model, and to know which files hold its weights."""
+
+BUCKETS = ("gs://", "s3://", "az://")
 
 
 class CheckpointError(ValueError):
@@ -65,6 +85,20 @@ def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} must hold a JSON object, not a {type(value).__name__}")
     return value
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    manifest = read_json(folder / MANIFEST)
+    if (version := manifest.get("format_version")) != FORMAT_VERSION:
+        raise CheckpointError(
+            f"{folder} has format version {version!r}, and this jaxinfer reads {FORMAT_VERSION}; "
+            "upgrade jaxinfer, or convert the model again"
+        )
+    return manifest
+
+
+def matching(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
+    return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
 
 
 def inner_path(name: object, source: Path) -> str:

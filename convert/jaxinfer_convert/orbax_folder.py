@@ -20,13 +20,20 @@ from typing import Any
 import numpy as np
 import tensorstore as ts
 
-from jaxinfer_convert.files import MANIFEST, ORBAX_FOLDER, CheckpointError, inner_path, read_json
+from jaxinfer_convert.files import (
+    FORMAT_VERSION,
+    MANIFEST,
+    ORBAX_FOLDER,
+    CheckpointError,
+    inner_path,
+    read_json,
+    read_manifest,
+)
 from jaxinfer_convert.quantized.bits import fields, nibbles
 from jaxinfer_convert.quantized.computed import Constant
 from jaxinfer_convert.quantized.lazy import BITS, FLOAT32, Kind, Quantized, QuantizedSource, as_quantized
 from jaxinfer_convert.tensor import Box, Source, Tensor
 
-FORMAT_VERSION = 1
 _CHUNK_BYTES = 4 << 20
 _CACHE_BYTES = 128 << 20  # packing and rounding read a few rows at a time, and must not fetch a chunk for each
 _OFFSETS = {"int4": 8, "fp4": 0}
@@ -54,25 +61,19 @@ class _Chunked(Source):
 
 
 def open_converted(folder: Path) -> dict[str, Source]:
-    manifest = read_json(folder / MANIFEST)
-    version, tensors = manifest.get("format_version"), manifest.get("tensors")
-    if version != FORMAT_VERSION:
-        raise CheckpointError(
-            f"{folder} has format version {version!r}, and this jaxinfer reads {FORMAT_VERSION}; "
-            "upgrade jaxinfer, or convert the model again"
-        )
+    tensors = read_manifest(folder).get("tensors")
     if not isinstance(tensors, dict) or not all(map(_is_entry, tensors.values())):
         raise CheckpointError(f"{folder / MANIFEST} does not list the tensors; convert the model again")
-    context = ts.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES}})
+    arrays = _Arrays(folder)
     sources: dict[str, Source] = {}
     for name, entry in tensors.items():
         paths = tuple(map(str, entry["paths"]))
         if "kind" in entry:
             parts = ("codes", "scales", "groups", *(["zeros"] if entry.get("zeros") else []))
-            stored = [_open(folder, f"{name}.{part}", paths, context) for part in parts]
+            stored = [arrays.open(f"{name}.{part}", paths) for part in parts]
             sources[name] = _quantized(folder, name, entry["kind"], *stored)
         else:
-            sources[name] = _open(folder, name, paths, context)
+            sources[name] = arrays.open(name, paths)
     return sources
 
 
@@ -92,15 +93,29 @@ def _quantized(
     return QuantizedSource(shape, FLOAT32, name, weight, modules=scales.paths)
 
 
-def _open(folder: Path, name: str, paths: tuple[str, ...], context: ts.Context) -> Source:
-    place = folder.absolute() / ORBAX_FOLDER / inner_path(name, folder / MANIFEST)
-    # By default a chunk that is missing would read as zeros.
-    spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": str(place)}, "fill_missing_data_reads": False}
-    try:
-        store = ts.open({**spec, "recheck_cached_data": False}, read=True, context=context).result()
-    except ValueError:
-        raise _damaged(folder, name) from None
-    return _Chunked(store.shape, store.dtype.numpy_dtype, name, store, folder, paths)
+class _Arrays:
+    """Conversion writes a folder for each array. A tree that Orbax saved with its defaults is one OCDBT database."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._root = folder, folder.absolute() / ORBAX_FOLDER
+        metadata = self._root / "_METADATA"
+        self._layout = read_json(metadata) if metadata.exists() else {}
+        self._context = ts.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES}})
+
+    def open(self, name: str, paths: tuple[str, ...]) -> Source:
+        files = {"driver": "file", "path": f"{self._root}/"}
+        spec = {
+            "driver": "zarr3" if self._layout.get("use_zarr3") else "zarr",
+            "kvstore": {"driver": "ocdbt", "base": files} if self._layout.get("use_ocdbt") else files,
+            "path": inner_path(name, self._folder / MANIFEST),
+            "fill_missing_data_reads": False,  # or a chunk that is missing would read as zeros
+            "recheck_cached_data": False,
+        }
+        try:
+            store = ts.open(spec, read=True, context=self._context).result()
+        except ValueError:
+            raise _damaged(self._folder, name) from None
+        return _Chunked(store.shape, store.dtype.numpy_dtype, name, store, self._folder, paths)
 
 
 def _damaged(folder: Path, name: str) -> CheckpointError:

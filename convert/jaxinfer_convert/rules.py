@@ -20,17 +20,37 @@ from jaxinfer_convert.tensor import FLOATS, Shape, Source, Tensor, stack
 
 
 @dataclass(frozen=True)
+class Part:
+    """Some rows of a fused tensor, whose first axis is runs of these `sizes`, all repeated `repeats` times."""
+
+    sizes: tuple[int, ...]
+    index: int  # of the runs that are wanted
+    repeats: int = 1
+
+    @property
+    def whole(self) -> int:
+        return self.repeats * sum(self.sizes)
+
+    @property
+    def rows(self) -> np.ndarray:
+        start = sum(self.sizes[: self.index])
+        return np.arange(self.whole).reshape(self.repeats, -1)[:, start : start + self.sizes[self.index]].ravel()
+
+
+@dataclass(frozen=True)
 class Rule:
     """`target` in the canonical tree is `source` in the checkpoint.
 
     `{word}` stands for the same run of letters or digits in both names. `{expert}`, in the source alone, stacks one
-    tensor for each expert. When several rules fit a target, the first whose source exists is used.
+    tensor for each expert. When several rules fit a target, the first whose source exists is used;
+    and of several with that source, the first that fits its shape.
     """
 
     target: str
     source: str
     transpose: bool = False  # the source has its last two axes swapped
     half: Literal["first", "second", "even", "odd"] | None = None  # of axis 1, where the source fuses two targets
+    part: Part | None = None  # of axis 0, where it fuses several
 
     def source_names(self, target: str, shape: Shape) -> list[str]:
         """The tensors that make `target`; none if this rule is about something else."""
@@ -41,6 +61,8 @@ class Rule:
         return [self.source.format(expert=expert, **match.groupdict()) for expert in range(count)]
 
     def source_shape(self, shape: Shape) -> Shape:
+        if self.part:
+            shape = (self.part.whole, *shape[1:])
         if self.half:
             shape = (shape[0], 2 * shape[1], *shape[2:])
         if self.transpose:
@@ -56,7 +78,7 @@ class Rule:
             first, second = np.split(rows, 2)
             halves = {"first": first, "second": second, "even": rows[::2], "odd": rows[1::2]}
             tensor = tensor.take(halves[self.half], axis=1)
-        return tensor
+        return tensor.take(self.part.rows, axis=0) if self.part else tensor
 
     @property
     def _stacks(self) -> bool:
@@ -91,11 +113,24 @@ class Weights:
         self._scheme = scheme
 
     def take(self, name: str, shape: Shape) -> Tensor:
-        choices = [(rule, names) for rule in self._rules if (names := rule.source_names(name, shape))]
-        choices = choices or [(Rule(name, name), [name])]
+        choices = self._choices(name, shape)
         rule, names = next(((rule, names) for rule, names in choices if any(map(self._has, names))), choices[0])
-        self.taken[name] = rule.apply([self._source(source, rule.source_shape(shape)) for source in names])
+        if self._tensors and (stored := self._tensors.get(names[0])):
+            rule = next((r for r, own in choices if own == names and r.source_shape(shape) == stored.shape), rule)
+        sources = [self._source(source, rule.source_shape(shape), rule.transpose) for source in names]
+        self.taken[name] = rule.apply(sources)
         return self.taken[name]
+
+    def has(self, name: str, shape: Shape) -> bool:
+        return any(self._has(source) for _, sources in self._choices(name, shape) for source in sources)
+
+    def find(self, name: str) -> Source | None:
+        """Take a tensor that the checkpoint need not have, in whatever shape and type it is stored."""
+        for _, (source,) in self._choices(name, ()):
+            if self._tensors and source in self._tensors:
+                self.taken[name] = self._tensors[source]
+                return self._tensors[source]
+        return None
 
     def unused(self) -> list[str]:
         sources = [source for tensor in self.taken.values() for source in tensor.sources]
@@ -112,10 +147,15 @@ class Weights:
             more = f" and {len(extra) - 1} more" if len(extra) > 1 else ""
             raise CheckpointError(f"{self._origin} has the unexpected tensor {extra[0]}{more}; check its config.json")
 
+    def _choices(self, name: str, shape: Shape) -> list[tuple[Rule, list[str]]]:
+        """Each rule that fits `name`, with the tensors that it would make it from."""
+        choices = [(rule, names) for rule in self._rules if (names := rule.source_names(name, shape))]
+        return choices or [(Rule(name, name), [name])]
+
     def _has(self, name: str) -> bool:
         return self._tensors is not None and (name in self._tensors or is_quantized(name, self._tensors))
 
-    def _source(self, name: str, shape: Shape) -> Source:
+    def _source(self, name: str, shape: Shape, transposed: bool) -> Source:
         form = self._scheme.form(name) if self._scheme and len(shape) > 1 else None
         if self._tensors is None:
             return formats.imagine(name, shape, form) if form else Source(shape, np.dtype(np.float32), name)
@@ -124,7 +164,7 @@ class Weights:
             if form is None:
                 why = "its quantization_config leaves it float" if self._scheme else "it has no quantization_config"
                 raise module.error(module.path, f"is quantised, but {why}; check its config.json")
-            return formats.read(module, form)
+            return formats.read(module, form, transposed)
         if name not in self._tensors:
             raise CheckpointError(f"{self._origin} lacks the tensor {name}, which its config.json calls for")
         tensor = self._tensors[name]

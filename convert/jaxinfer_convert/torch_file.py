@@ -18,7 +18,7 @@ import numpy as np
 from jaxinfer_convert.files import CheckpointError, open_file
 from jaxinfer_convert.stored import Stored, extent
 from jaxinfer_convert.tensor import Shape
-from jaxinfer_convert.unpickle import Refused, unpickle
+from jaxinfer_convert.unpickle import UnsupportedFile, unpickle
 
 _TYPES = {
     "torch.DoubleStorage": np.float64,
@@ -60,7 +60,7 @@ def open_torch_file(path: Path) -> dict[str, Stored]:
             raise CheckpointError(f"{path} is a bare pickle, as PyTorch wrote before 1.6; save it again as safetensors")
         try:
             state = _read_archive(file)
-        except Refused as error:
+        except UnsupportedFile as error:
             raise CheckpointError(f"{path} is not plain tensors, so it is not loaded: {error}") from None
         except _DAMAGE:
             raise CheckpointError(f"{path} is truncated, or is not a PyTorch file; download it again") from None
@@ -76,7 +76,7 @@ def _read_archive(file: BinaryIO) -> Any:
     def locate(name: str) -> tuple[int, int]:
         entry = entries[name]
         if entry.compress_type != zipfile.ZIP_STORED:
-            raise Refused("it has been compressed")
+            raise UnsupportedFile("it has been compressed")
         file.seek(entry.header_offset)
         signature, *lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
         start = file.tell() + sum(lengths)
@@ -94,7 +94,7 @@ def _read_archive(file: BinaryIO) -> Any:
         return _Storage(dtype, *locate("data/" + key))
 
     if "byteorder" in entries and read("byteorder") != b"little":
-        raise Refused("it is big-endian")
+        raise UnsupportedFile("it is big-endian")
     allowed = {
         **{name: np.dtype(dtype) for name, dtype in _TYPES.items()},
         "collections.OrderedDict": lambda: {},  # noqa: PIE807  (`dict` would take arguments, and hash them)

@@ -13,8 +13,8 @@ _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", 
 _TUPLE_SIZES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
 
-class Refused(ValueError):
-    """The pickle asks for something that is not on the list."""
+class UnsupportedFile(ValueError):
+    """The file is well formed, but asks for something that this reader does not do."""
 
 
 def unpickle(data: bytes, allowed: Mapping[str, Any], load_persistent: Callable[[Any], Any]) -> Any:
@@ -31,7 +31,7 @@ def unpickle(data: bytes, allowed: Mapping[str, Any], load_persistent: Callable[
 
     def look_up(name: str) -> Any:
         if name not in allowed:
-            raise Refused(f"it refers to {name[:80]!r}")
+            raise UnsupportedFile(f"it refers to {name[:80]!r}")
         return allowed[name]
 
     for opcode, argument, _ in pickletools.genops(data):
@@ -53,7 +53,7 @@ def unpickle(data: bytes, allowed: Mapping[str, Any], load_persistent: Callable[
             case "SETITEM" | "SETITEMS":
                 items = pop(2 if opcode.name == "SETITEM" else len(stack) - marks.pop())
                 if type(stack[-1]) is not dict or any(type(key) is not str for key in items[::2]):
-                    raise Refused("it holds a mapping whose keys are not names")
+                    raise UnsupportedFile("it holds a mapping whose keys are not names")
                 stack[-1].update(zip(items[::2], items[1::2], strict=True))
             case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
                 memo[len(memo) if argument is None else argument] = stack[-1]
@@ -71,5 +71,5 @@ def unpickle(data: bytes, allowed: Mapping[str, Any], load_persistent: Callable[
             case "BUILD":
                 stack.pop()  # attributes, such as a state dict's `_metadata`
             case name:
-                raise Refused(f"it uses the pickle instruction {name}")
+                raise UnsupportedFile(f"it uses the pickle instruction {name}")
     return stack.pop()

@@ -7,25 +7,29 @@ import threading
 from collections import abc, deque
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import numpy as np
 
-from jaxinfer.engine import startup
-from jaxinfer.engine.admission import check_request
+from jaxinfer import exiting
+from jaxinfer.engine import startup, warmup
+from jaxinfer.engine.admission import check_images, check_request
 from jaxinfer.engine.loop import Loop, Stats
+from jaxinfer.engine.memory import explaining_out_of_memory
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.engine.params import Params, adopt_params, public_params
-from jaxinfer.engine.request import Request, Sink, Update
+from jaxinfer.engine.request import Image, Request, Sink, Update
 from jaxinfer.engine.runner import Runner
 from jaxinfer.engine.sequence import Sequence
 from jaxinfer.engine.trace import Trace
 from jaxinfer.errors import EngineError, InvalidOption, Overloaded
 from jaxinfer.parallel.mesh import describe
+from jaxinfer.progress import track
 from jaxinfer.sampling import LogitsFunction, SamplingParams, Vocabulary, prepare
+from jaxinfer.sampling.schedule import TURNS, Schedule
+from jaxinfer.speculation.lookup import Lookup
 
 if TYPE_CHECKING:
     from jaxinfer.parallel.hosts import Leader
@@ -58,8 +62,8 @@ class Engine:
     ) -> None:
         self._runner, self._loop = runner, Loop(runner, prefix_cache)
         self._vocabulary, self._end_ids = vocabulary, frozenset(end_ids)
-        self.blueprint = runner.step.blueprint
-        self.config, self.sizes = self.blueprint.config, self.blueprint.sizes
+        self.engine_config = runner.programs.engine_config
+        self.config, self.sizes = self.engine_config.model_config, self.engine_config.sizes
         self.vocab_size = self.config.vocab_size
         self.max_model_len = self.sizes.max_model_len
         self.max_num_seqs = self.sizes.max_num_seqs * len(self._loop.schedulers)
@@ -69,6 +73,7 @@ class Engine:
         self._cancelled: deque[Sequence] = deque()  # apart from the inbox, which a task may keep waiting
         self._lock = threading.Lock()  # makes checking the next two and posting to the inbox one act
         self._refusal: EngineError | None = None
+        self._logged_drafts = 0
         self._posted = 0  # sequences still in the inbox
         self._thread = threading.Thread(target=self._serve, name="jaxinfer-engine", daemon=True)
         self._thread.start()
@@ -84,10 +89,14 @@ class Engine:
         end_ids: abc.Iterable[int] = (),
         progress: bool = False,
         logits_fn: LogitsFunction | None = None,
+        drafter: Lookup | None = None,
         leader: "Leader | None" = None,
     ) -> "Engine":
         """`end_ids` end every request that does not ignore them. With a `leader`, its followers' devices join in."""
-        startup.configure_jax()
+        exiting.prepare()
+        startup.configure_jax(options)
+        if leader and (logits_fn or drafter):
+            raise InvalidOption("the other hosts cannot be sent a logits function or a drafter")
         if leader:
             from jaxinfer.engine.lockstep import lead
 
@@ -95,32 +104,44 @@ class Engine:
         elif jax.process_count() > 1:
             raise InvalidOption("this process is one of several; on many hosts, run jaxinfer serve or jaxinfer batch")
         else:
-            runner = startup.load_runner(Path(folder), options, startup.free_memory(), progress, logits_fn)
+            memory = startup.open_devices(options)
+            runner = startup.load_runner(Path(folder), options, memory, progress, logits_fn, drafter)
         return cls(runner, options.prefix_cache, vocabulary, end_ids)
 
     @property
     def summary(self) -> str:
+        kernels = ", ".join(
+            f"{operation}: {choice.backend}" for operation, choice in self.engine_config.choices.items()
+        )
+        cache = "an fp8 cache" if self.engine_config.kernels.fp8_cache else "a cache"
         return (
-            f"{describe(self.blueprint.mesh)}, {np.dtype(self.blueprint.kernels.dtype)}, a cache of "
-            f"{self.sizes.kv_cache_tokens} tokens, a context of {self.max_model_len}"
+            f"{describe(self.engine_config.mesh)}, {np.dtype(self.engine_config.kernels.dtype)}, {cache} of "
+            f"{self.sizes.kv_cache_tokens} tokens, a context of {self.max_model_len}; {kernels}"
         )
 
     @property
     def params(self) -> Params:
-        return self._call(lambda: public_params(self._runner.params, self._runner.step.lazy_params))
+        return self._call(lambda: public_params(self._runner.params, self._runner.programs.lazy_params))
 
+    @explaining_out_of_memory()
     def warm_up(self, progress: bool = False) -> None:
-        self._call(partial(startup.warm_up, self._runner, progress))
+        """Compile every shape and run it once, so that no request has to wait."""
+        self._call(self._runner.announce_compilation)
+        warmup.Compilation.of(self._runner.programs).start().wait(progress)
+        calls = warmup.rehearsals(self._runner)
+        for call in track(calls, len(calls), "Warming up", progress):
+            self._call(call)
 
     def submit(self, requests: abc.Sequence[Request], sink: Sink) -> Ticket:
-        """Queue all of the requests or none. They are checked in the caller's thread."""
+        """Queue all of the requests or none. They are checked in the caller's thread, and count as one client's."""
         self._check_room(len(requests))
-        return self._post([self._sequence(request, index, sink) for index, request in enumerate(requests)])
+        client = object()
+        return self._post([self._sequence(request, index, sink, client) for index, request in enumerate(requests)])
 
-    def logits(self, token_ids: abc.Sequence[int]) -> np.ndarray:
+    def logits(self, token_ids: abc.Sequence[int], images: tuple[Image, ...] = ()) -> np.ndarray:
         """Float32 [tokens, vocab], from the steps that serve requests."""
         logits: list[np.ndarray] = []
-        self._read(token_ids, logits=logits)
+        self._read(token_ids, images, logits=logits)
         return np.concatenate(logits)
 
     def trace(self, token_ids: abc.Sequence[int]) -> Trace:
@@ -130,15 +151,18 @@ class Engine:
 
     def update_params(self, tree: Params) -> None:
         """Swap the weights, once the requests under way have finished with the old ones."""
-        step = self._runner.step
-        params = adopt_params(tree, step.lazy_params, step.mesh)
+        programs = self._runner.programs
+        params = adopt_params(tree, programs.lazy_params, programs.mesh)
 
         def swap() -> None:
             self._runner.replace_params(params)
-            for scheduler in self._loop.schedulers:
-                scheduler.pool.forget()
+            self._forget_prefixes()
 
         self._call(swap, when_idle=True)
+
+    def flush_cache(self) -> None:
+        """Forget every cached prefix. Running requests keep their pages."""
+        self._call(self._forget_prefixes)
 
     def stats(self) -> Stats:
         stats = self._loop.stats()
@@ -146,27 +170,40 @@ class Engine:
         return stats
 
     def close(self) -> None:
-        """Fail what is unfinished and free the devices' memory."""
+        """Fail what is unfinished and free the devices' memory. During an interrupt, that may end after this does."""
         with self._lock:
             self._refusal = self._refusal or EngineError("the engine is closed")
             self._inbox.put(None)
-        self._thread.join()
-        atexit.unregister(self.close)
+        if exiting.wait_for(self._thread):
+            atexit.unregister(self.close)
 
-    def _sequence(self, request: Request, index: int, sink: Sink) -> Sequence:
-        limit = check_request(request, self.config, self.max_model_len)
-        params = request.params
-        sequence = Sequence(request, limit, self.sizes.page_size, index, sink)
+    def _forget_prefixes(self) -> None:
+        for scheduler in self._loop.schedulers:
+            scheduler.cache.forget_prefixes()
+
+    def _sequence(self, request: Request, index: int, sink: Sink, client: object) -> Sequence:
+        max_tokens, params = check_request(request, self.config, self.max_model_len), request.params
+        sequence = Sequence(request, max_tokens, self.sizes.page_size, index, sink, client)
+        if request.images:
+            sequence.indivisible = check_images(request, self.config.vision, self.sizes.max_step_tokens)
         sequence.stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._end_ids)
-        if limit:
+        if max_tokens:
             sequence.settings = prepare(params, request.choice, self.vocab_size, self._end_ids, self._vocabulary)
+            sequence.costly = len(Schedule.of(sequence.settings).turns) > len(TURNS)
         return sequence
 
-    def _read(self, token_ids: abc.Sequence[int], logits: list | None = None, traced: list | None = None) -> None:
+    def _read(
+        self,
+        token_ids: abc.Sequence[int],
+        images: tuple[Image, ...] = (),
+        logits: list | None = None,
+        traced: list | None = None,
+    ) -> None:
         """Compute every position of a prompt, so that the list given is filled."""
         done: queue.SimpleQueue[Update] = queue.SimpleQueue()
-        sequence = self._sequence(Request(token_ids, SamplingParams(max_tokens=0), score_prompt=True), 0, done.put)
-        sequence.unscored, sequence.logits, sequence.traced = range(len(token_ids)), logits, traced
+        request = Request(token_ids, SamplingParams(max_tokens=0), score_prompt=True, images=images)
+        sequence = self._sequence(request, 0, done.put, client=object())
+        sequence.positions_to_score, sequence.logits, sequence.traced = range(len(token_ids)), logits, traced
         ticket = self._post([sequence])
         try:
             if error := done.get().error:
@@ -177,8 +214,9 @@ class Engine:
     def _check_room(self, count: int) -> None:
         if self._refusal:
             raise EngineError(str(self._refusal))
-        if (waiting := self.stats().waiting) + count > MAX_WAITING:
-            raise Overloaded(f"{waiting} sequences are waiting, and the limit is {MAX_WAITING}; try again shortly")
+        limit = MAX_WAITING if count > 1 else MAX_WAITING * 9 // 8  # so that bulk requests cannot shut a chat out
+        if (waiting := self.stats().waiting) + count > limit:
+            raise Overloaded(f"{waiting} sequences are waiting, and the limit is {limit}; try again shortly")
 
     def _post(self, sequences: list[Sequence]) -> Ticket:
         def add() -> None:
@@ -199,7 +237,7 @@ class Engine:
 
         def run() -> None:
             try:
-                while when_idle and self._loop.busy and not self.failure and not future.cancelled():
+                while when_idle and self._loop.busy and not self._refusal and not future.cancelled():
                     self._step()
                 if not future.set_running_or_notify_cancel():
                     return
@@ -221,7 +259,10 @@ class Engine:
         while True:
             if self._loop.busy and not self.failure and self._inbox.empty():
                 self._step()
+                if not self._loop.busy:
+                    self._log_drafts()
             elif task := self._inbox.get():
+                self._drop_cancelled()
                 task()
             else:
                 break
@@ -229,11 +270,21 @@ class Engine:
         self._loop.abandon(self._refusal)
         self._runner.close()
 
+    def _log_drafts(self) -> None:
+        stats = self._loop.stats()
+        if stats.checked_drafts > self._logged_drafts:
+            self._logged_drafts = stats.checked_drafts
+            log.info("Since the start, %d of %d drafts were accepted.", stats.accepted_drafts, stats.checked_drafts)
+
+    def _drop_cancelled(self) -> None:
+        while self._cancelled:
+            self._loop.drop(self._cancelled.popleft())
+
     def _step(self) -> None:
         try:
-            while self._cancelled:
-                self._loop.drop(self._cancelled.popleft())
-            self._loop.step()
+            self._drop_cancelled()
+            with explaining_out_of_memory():
+                self._loop.step()
         except Exception as error:  # the donated buffers are lost, so nothing can go on
             log.exception("A step failed, and the engine has stopped.")
             with self._lock:

@@ -1,19 +1,24 @@
-"""The engine's step: schedule, launch, record. The host stays one step ahead of the devices."""
+"""The engine's step: schedule, launch, collect. The host stays one step ahead of the devices."""
 
 import time
 from dataclasses import dataclass, replace
-from functools import partial
 
-from jaxinfer.engine.flight import Flight
+import numpy as np
+
+from jaxinfer.cache.manager import CacheManager
+from jaxinfer.engine.in_flight import InFlightStep
+from jaxinfer.engine.masks import Masks
 from jaxinfer.engine.request import FinishReason, Logprobs, Update
 from jaxinfer.engine.runner import Runner
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.engine.sequence import Sequence
+from jaxinfer.engine.slots import copy_state, hand_over_slots
+from jaxinfer.engine.speculator import Speculator
 from jaxinfer.errors import EngineError, InvalidRequest
-from jaxinfer.parallel.mesh import DATA
 from jaxinfer.sampling import NAN, OK
 
-_update = partial(tuple.__new__, Update)  # half the cost of `Update(...)`, which runs Python code
+LEAST_PATIENCE, PATIENCE_ALONE = 0.002, 0.05  # seconds that a step waits for a mask
+COSTLY_PERIOD = 32  # beside others, a sequence with a costly sampler joins one step in this many
 
 
 @dataclass
@@ -26,6 +31,8 @@ class Stats:
     decode_seconds: float = 0.0
     steps: int = 0
     step_rows: int = 0
+    checked_drafts: int = 0
+    accepted_drafts: int = 0
     running: int = 0
     waiting: int = 0
     cache_use: float = 0.0
@@ -35,33 +42,43 @@ class Loop:
     """Only one thread may use it, except for `stats`."""
 
     def __init__(self, runner: Runner, prefix_cache: bool) -> None:
-        self.runner = runner
-        sizes = runner.step.sizes
-        self.schedulers = [
-            Scheduler(sizes.pages, sizes.page_size, sizes.max_num_seqs, sizes.max_step_tokens, prefix_cache)
-            for _ in range(runner.step.mesh.shape[DATA])
-        ]
-        self._flight: Flight | None = None
+        self.runner, sizes = runner, runner.programs.sizes
+        self.schedulers = []
+        for _ in range(runner.ranks):
+            cache = CacheManager(
+                sizes.groups, sizes.blocks, sizes.page_size, sizes.max_num_seqs, prefix_cache, sizes.snapshot_rows
+            )
+            self.schedulers.append(Scheduler(cache, sizes.max_step_tokens))
+        self._speculator = Speculator(sizes, [each.cache for each in self.schedulers]) if sizes.drafter else None
+        self._masks = Masks(runner.programs.engine_config.model_config.vocab_size)
+        self._unmasked: dict[Sequence, list[int]] = {}  # tokens just drawn, which their constraints have yet to see
+        self._costly: set[Sequence] = set()
+        self._in_flight: InFlightStep | None = None
         self._totals = Stats()
-        self._clock = 0.0
+        self._turns = 0
+        self._clock = self._step_seconds = 0.0
 
     @property
     def busy(self) -> bool:
-        return self._flight is not None or any(each.running or each.waiting for each in self.schedulers)
+        return self._in_flight is not None or any(each.running or each.queue.waiting for each in self.schedulers)
 
     def add(self, sequence: Sequence) -> None:
-        """It goes to the rank with most free cache among those with a free slot, or else to the shortest queue."""
         if sequence.done:  # cancelled before it got here
             return
-        merits = [(min(each.spare_slots, 1), each.room) for each in self.schedulers]
-        sequence.rank = merits.index(max(merits))
+        if len(self.schedulers) > 1:
+            appeals = [scheduler.appeal(sequence) for scheduler in self.schedulers]
+            sequence.rank = appeals.index(max(appeals))
         self.schedulers[sequence.rank].add(sequence)
+        if sequence.costly:
+            self._costly.add(sequence)
 
     def drop(self, sequence: Sequence) -> None:
-        """End a sequence in silence. A token of its that is still in flight is thrown away."""
+        """End a sequence in silence. Its tokens that are still in flight are thrown away."""
         if not sequence.done:
             sequence.done = True
             self.schedulers[sequence.rank].remove(sequence)
+            self._masks.forget(sequence)
+            self._costly.discard(sequence)
 
     def fail(self, sequence: Sequence, error: Exception) -> None:
         if not sequence.done:
@@ -69,35 +86,114 @@ class Loop:
             sequence.sink(Update(sequence.index, error=error))
 
     def abandon(self, error: Exception) -> None:
-        self._flight = None
+        self._in_flight = None
         for scheduler in self.schedulers:
-            for sequence in [*scheduler.running, *scheduler.waiting]:
+            for sequence in [*scheduler.running, *scheduler.queue.waiting]:
                 self.fail(sequence, error)
+        self._masks.close()
 
     def step(self) -> None:
-        previous, self._flight = self._flight, None
+        """The sampler is launched last, since a constraint's mask depends on the token from the step before."""
+        previous, self._in_flight = self._in_flight, None
         if previous is None:
             self._clock = time.perf_counter()
-        plans = [scheduler.schedule() for scheduler in self.schedulers]
-        if any(chunks for chunks, _ in plans):
-            admitted = [sequence for _, sequences in plans for sequence in sequences]
-            self._flight = Flight(self.runner, [chunks for chunks, _ in plans], admitted)
-        if previous is not None:
-            self._record(previous)
-        if self._flight is not None:
-            self._flight.sample(self.fail)
+        self._in_flight = current = self._launch_forward()
+        if self._speculator:
+            self._speculator.note_launch(only_decodes=current is not None and current.only_decodes)
+        if previous:
+            self._collect(previous)
+            self._request_masks(current)
+        if current:
+            current.launch_sampler(self._gather_masks(current))
+        elif not previous:
+            self._masks.wait_for_a_late_one()
 
     def stats(self) -> Stats:
         return replace(
             self._totals,
             running=sum(len(each.running) for each in self.schedulers),
-            waiting=sum(len(each.waiting) for each in self.schedulers),
-            cache_use=1 - sum(each.pool.available / each.pool.size for each in self.schedulers) / len(self.schedulers),
+            waiting=sum(len(each.queue.waiting) for each in self.schedulers),
+            cache_use=sum(each.cache.use for each in self.schedulers) / len(self.schedulers),
         )
 
-    def _record(self, flight: Flight) -> None:
+    def _launch_forward(self) -> InFlightStep | None:
+        paused = self._masks.still_late() | self._resting()
+        drafts = self._speculator.allot([each.decoding(paused) for each in self.schedulers]) if self._speculator else {}
+        ranks, new_pages, saves = [], [], []
+        for rank, scheduler in enumerate(self.schedulers):
+            work, updates = scheduler.schedule(paused, drafts), scheduler.cache.table_updates()
+            if work.admitted or work.preempted:
+                hand_over_slots(self.runner, rank, work, updates)
+            for sequence in work.admitted:
+                self._note_admission(sequence)
+            ranks.append(work)
+            new_pages.append(updates.entries)
+            saves += [(rank, copy) for copy in updates.saves]
+        if not any(work.tokens for work in ranks):
+            return None
+        if self._speculator and (order := self._speculator.order(ranks, new_pages)):
+            self.runner.draft(*order)
+        step = InFlightStep(self.runner, ranks)
+        step.launch_forward(new_pages)
+        for rank, copy in saves:
+            copy_state(self.runner, rank, copy)
+        return step
+
+    def _note_admission(self, sequence: Sequence) -> None:
+        if sequence.request.constraint and sequence.max_tokens and sequence not in self._masks.pending:
+            self._masks.request(sequence, [], [], 0)
+        if self._speculator:
+            self._speculator.note_admission(sequence)
+
+    def _resting(self) -> set[Sequence]:
+        """Every row of a step waits for the longest list of sampler stages in it."""
+        self._turns += 1
+        if not self._costly or self._turns % COSTLY_PERIOD == 0:
+            return set()
+        running = [sequence for scheduler in self.schedulers for sequence in scheduler.running]
+        others = [sequence for sequence in running if not sequence.costly]
+        if not others:
+            return set()
+        costly = {sequence for sequence in running if sequence.costly and sequence.decoding}
+        if all(sequence.request.background for sequence in others):  # no live request waits for a batch job
+            return {sequence for sequence in costly if sequence.request.background}
+        return costly
+
+    @property
+    def _patience(self) -> float:
+        return max(LEAST_PATIENCE, self._step_seconds / 2)
+
+    def _request_masks(self, step: InFlightStep | None) -> None:
+        drafts = step.constrained_drafts() if step and self._unmasked else {}
+        for sequence, tokens in self._unmasked.items():
+            if not sequence.done:
+                self._masks.request(sequence, tokens, drafts.get(sequence, []), self._patience / 2)
+        self._unmasked.clear()
+
+    def _gather_masks(self, step: InFlightStep) -> dict[Sequence, list[np.ndarray]]:
+        """A sequence whose mask is late sits the step out."""
+        if not self._masks.pending:
+            return {}
+        constrained = [sequence for _, sequence in step.drawing() if sequence in self._masks.pending]
+        patience = self._patience
+        alone = len(constrained) == 1 == sum(len(each.running) for each in self.schedulers)
+        self._masks.wait(constrained, max(patience, PATIENCE_ALONE) if alone else patience, for_slow=alone)
+        masks = {}
+        for sequence in constrained:
+            try:
+                own = self._masks.take(sequence, slow_from=patience)
+            except Exception as error:
+                self.fail(sequence, error)
+                continue
+            if own is None:
+                step.withdraw(sequence)
+            else:
+                masks[sequence] = own
+        return masks
+
+    def _collect(self, step: InFlightStep) -> None:
         totals = self._totals
-        for sequence, token, status, logprobs in flight.land():
+        for sequence, token, status, logprobs in step.collect():
             if status == OK:
                 totals.generated_tokens += 1
                 self._accept(sequence, token, logprobs)
@@ -105,34 +201,45 @@ class Loop:
                 self.fail(sequence, EngineError("the model gave logits that are not numbers for this request"))
             else:
                 self.fail(sequence, InvalidRequest("logit_bias and the output constraint leave no token", "logit_bias"))
-        for sequence in flight.scored:
+        for sequence in step.scored:
             if not sequence.done:
                 self._emit(sequence, None, None, "length")
+        self._count(step)
+        if self._speculator:
+            self._speculator.note_collection(self._step_seconds, step.checked)
+            for sequence, drafts in step.guesses():
+                sequence.drafts.expected = drafts
 
+    def _count(self, step: InFlightStep) -> None:
+        totals = self._totals
         started, self._clock = self._clock, time.perf_counter()
-        prompt_share = flight.prompt_tokens / flight.tokens
-        totals.prompt_seconds += (self._clock - started) * prompt_share
-        totals.decode_seconds += (self._clock - started) * (1 - prompt_share)
-        totals.prompt_tokens += flight.prompt_tokens
+        self._step_seconds = self._clock - started
+        prompt_share = step.prompt_tokens / step.tokens
+        totals.prompt_seconds += self._step_seconds * prompt_share
+        totals.decode_seconds += self._step_seconds * (1 - prompt_share)
+        totals.prompt_tokens += step.prompt_tokens
         totals.steps += 1
-        totals.step_rows += flight.rows
+        totals.step_rows += step.rows
+        totals.checked_drafts += step.checked_drafts
+        totals.accepted_drafts += step.accepted_drafts
 
     def _accept(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> None:
         sequence.tokens.append(token)
+        if self._speculator:
+            sequence.drafts.observe(token)
         reason: FinishReason | None = None
         if token in sequence.stop_ids:
             reason = "stop"
-        elif len(sequence.tokens) > sequence.last:
+        elif len(sequence.tokens) == sequence.max_length:
             reason = "length"
-        elif sequence.request.constraint:
-            try:
-                sequence.request.constraint.advance(token)
-            except Exception as error:
-                return self.fail(sequence, error)
+        elif sequence.constrained:
+            self._unmasked.setdefault(sequence, []).append(token)
         self._emit(sequence, token, logprobs, reason)
 
     def _emit(self, sequence: Sequence, token: int | None, logprobs: Logprobs | None, end: FinishReason | None) -> None:
         if end:
             self.drop(sequence)
         scores, sequence.prompt_logprobs = sequence.prompt_logprobs, None
-        sequence.sink(_update((sequence.index, token, logprobs, end, sequence.cached_tokens, scores, None)))
+        cached = sequence.cached_tokens or 0
+        drafts = sequence.drafts.counts if self._speculator else None
+        sequence.sink(Update(sequence.index, token, logprobs, end, cached, scores, None, drafts, sequence.pooled))

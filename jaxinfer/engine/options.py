@@ -1,21 +1,33 @@
 """Engine options, declared once: the keywords of `LLM` and the flags of the command line derive from these fields."""
 
 from dataclasses import dataclass, field, fields
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import InvalidOption
+from jaxinfer.weight_options import check_revision, skip_patterns
 
 DTYPES = ("auto", "bfloat16", "float32")
-QUANTIZATIONS = ("int8", "int4")
+KV_CACHE_DTYPES = ("auto", "fp8")
+MOST_DRAFTS = 63
+METHOD_NAMES = {"ngram": "ngram", "mtp": "mtp", "nextn": "mtp", "deepseek_mtp": "mtp"}  # with vLLM's and SGLang's
+METHODS_WITH_A_MODEL = ("draft_model", "standalone", "eagle", "eagle3")
+KERNELS = ("auto", "xla", "gpu", "tpu")
 
 
-def _option(default: Any, doc: str) -> Any:
-    return field(default=default, metadata={"help": doc})
+def _option(default: Any, doc: str, *other_flags: str) -> Any:
+    return field(default=default, metadata={"help": doc, "flags": other_flags})
+
+
+def _is_share(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value <= 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     dtype: str = _option("auto", "Type of the weights and the cache: auto, bfloat16 or float32.")
+    revision: str | None = _option(None, "Branch, tag or commit of a model on the hub. Default: main.")
     quantize: str | None = _option(None, "Round the weights as they load: int8, or int4 in groups of 32.")
     quantize_skip: tuple[str, ...] = _option((), "Modules to leave as floats: dotted paths or parts of them, with *.")
     tp: int | None = _option(None, "Devices that split each layer's width.")
@@ -24,21 +36,36 @@ class EngineOptions:
     max_model_len: int | None = _option(None, "Longest prompt plus output. Default: the model's, if it fits.")
     max_num_seqs: int | None = _option(None, "Most sequences that one copy runs at once.")
     kv_cache_tokens: int | None = _option(None, "Tokens in one copy's cache. Default: what free memory allows.")
+    kv_cache_dtype: str = _option("auto", "Type of the cache: auto, which follows dtype, or fp8, at a byte a value.")
     max_step_tokens: int | None = _option(None, "Most tokens in one step; longer prompts are read in chunks.")
     page_size: int | None = _option(None, "Tokens in a cache page, a power of two.")
     prefix_cache: bool = _option(True, "Reuse the cache of prompts that start alike.")
+    kernels: str = _option("auto", "Back end: auto, xla, gpu or tpu. A CPU runs the last two under an interpreter.")
+    memory_fraction: float | None = _option(None, "Share of each device's memory to take. Default: what is free.")
+    speculate: str | None = _option(
+        None,
+        "Guess tokens ahead, and check several in a step: ngram, mtp, or a draft model or EAGLE-3 head.",
+        "--spec-method",
+        "--speculative-algorithm",
+    )
+    speculate_tokens: int | None = _option(
+        None, "Most guesses that a step checks for a sequence. Default: 7.", "--spec-tokens", "--speculative-num-steps"
+    )
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
             raise InvalidOption(f"dtype={self.dtype!r} is not known; use {', '.join(DTYPES)}")
-        if self.quantize is not None and self.quantize not in QUANTIZATIONS:
-            raise InvalidOption(f"quantize={self.quantize!r} is not known; use {' or '.join(QUANTIZATIONS)}")
-        skip = (self.quantize_skip,) if isinstance(self.quantize_skip, str) else self.quantize_skip
-        if not isinstance(skip, list | tuple) or not all(isinstance(pattern, str) for pattern in skip):
-            raise InvalidOption(f"quantize_skip={skip!r} must be a pattern or a list of patterns")
-        if skip and self.quantize is None:
-            raise InvalidOption(f"quantize_skip={list(skip)} does nothing alone; add quantize=int8 or int4")
-        object.__setattr__(self, "quantize_skip", tuple(skip))
+        check_revision(self.revision)
+        if self.kv_cache_dtype == "fp8_e4m3":  # vLLM's other name for it
+            object.__setattr__(self, "kv_cache_dtype", "fp8")
+        if self.kv_cache_dtype not in KV_CACHE_DTYPES:
+            known = " or ".join(KV_CACHE_DTYPES)
+            raise InvalidOption(f"kv_cache_dtype={self.kv_cache_dtype!r} is not known; use {known}, which is E4M3")
+        if self.kernels not in KERNELS:
+            raise InvalidOption(f"kernels={self.kernels!r} is not known; use {', '.join(KERNELS)}")
+        if self.memory_fraction is not None and not _is_share(self.memory_fraction):
+            raise InvalidOption(f"memory_fraction={self.memory_fraction!r} must be a number above 0 and at most 1")
+        object.__setattr__(self, "quantize_skip", skip_patterns(self.quantize, self.quantize_skip))
         for option in fields(self):
             value = getattr(self, option.name)
             if option.type == int | None and value is not None and (type(value) is not int or value < 1):
@@ -47,3 +74,23 @@ class EngineOptions:
                 raise InvalidOption(f"{option.name}={value!r} must be True or False")
         if self.page_size and self.page_size & (self.page_size - 1):
             raise InvalidOption(f"page_size={self.page_size} must be a power of two")
+        self._check_speculation()
+
+    @property
+    def draft_checkpoint(self) -> str | None:
+        """The id or folder of a drafter that is not part of the model."""
+        return None if self.speculate in METHOD_NAMES else self.speculate
+
+    def _check_speculation(self) -> None:
+        if isinstance(self.speculate, PathLike):
+            object.__setattr__(self, "speculate", str(Path(self.speculate).absolute()))
+        if self.speculate is not None and not (isinstance(self.speculate, str) and self.speculate):
+            raise InvalidOption(f"speculate={self.speculate!r} must be ngram, mtp, or a drafter's id or folder")
+        if self.speculate and (method := METHOD_NAMES.get(self.speculate.lower())):
+            object.__setattr__(self, "speculate", method)
+        if self.speculate and self.speculate.lower() in METHODS_WITH_A_MODEL:
+            raise InvalidOption(f"speculate={self.speculate} names no drafter; give the drafter's id or folder instead")
+        if self.speculate_tokens and not self.speculate:
+            raise InvalidOption(f"speculate_tokens={self.speculate_tokens} does nothing alone; add speculate=ngram")
+        if (self.speculate_tokens or 0) > MOST_DRAFTS:
+            raise InvalidOption(f"speculate_tokens={self.speculate_tokens} is more than the limit of {MOST_DRAFTS}")

@@ -12,12 +12,14 @@ import numpy as np
 
 if TYPE_CHECKING:
     from jaxinfer.sampling import SamplingParams
+    from jaxinfer.speculation.acceptance import DraftCounts
 
 FinishReason = Literal["stop", "length"]
+MAX_LABELS = 256  # tokens whose logprobs one request may pool
 
 
 class Constraint(Protocol):
-    """Says which tokens may come next in one choice. The engine's thread calls it while the device is busy."""
+    """Says which tokens may come next in one choice. Worker threads call it, never two at once."""
 
     def fill_mask(self, mask: np.ndarray) -> None:
         """Clear the bits of forbidden tokens. `mask` is int32, all ones; token t is bit t % 32 of word t // 32."""
@@ -25,17 +27,27 @@ class Constraint(Protocol):
     def advance(self, token: int) -> None:
         """Take note of the token that was drawn."""
 
+    def copy(self) -> Constraint:
+        """One at the same place that advances by itself, to follow drafts with."""
+
 
 @dataclass(frozen=True)
 class Image:
-    """Preprocessed pixels, float32 [height, width, 3], whose embeddings replace the prompt's tokens from `start`."""
+    """One view of a picture, uint8 [height, width, 3], whose embeddings replace the prompt's tokens from `start`."""
 
     start: int
     pixels: np.ndarray
 
     @cached_property
     def digest(self) -> bytes:
-        return hashlib.sha256(self.pixels.tobytes()).digest()
+        return hashlib.sha256(repr(self.pixels.shape).encode() + self.pixels.tobytes()).digest()
+
+
+class Pooling(NamedTuple):
+    """What a request that generates nothing reads from its prompt."""
+
+    positions: range  # their final states are averaged; a classifier's, after its head
+    labels: tuple[int, ...] = ()  # instead of a state, the logprobs of these tokens after the one position
 
 
 @dataclass(frozen=True)
@@ -46,8 +58,12 @@ class Request:
     params: SamplingParams
     choice: int = 0  # which of the `n` choices this is; it enters the random stream
     constraint: Constraint | None = None
-    score_prompt: bool = False  # report the prompt's logprobs; only then may `max_tokens` be 0
+    score_prompt: bool = False  # report the prompt's logprobs; only with this or `pooling` may `max_tokens` be 0
     images: tuple[Image, ...] = ()
+    priority: int = 0  # lower is admitted first and preempted last
+    background: bool = False  # gives way to every request that is not, whatever their priorities
+    cache_salt: str | None = None  # prefixes are shared only under equal salts
+    pooling: Pooling | None = None
 
 
 class Logprobs(NamedTuple):
@@ -55,6 +71,7 @@ class Logprobs(NamedTuple):
 
     logprob: float
     top: tuple[tuple[int, float], ...]
+    rank: int | None = None  # of a prompt's token: 1 more than the number of likelier tokens
 
 
 class Update(NamedTuple):
@@ -67,6 +84,8 @@ class Update(NamedTuple):
     cached_tokens: int = 0
     prompt_logprobs: Sequence[Logprobs] | None = None  # in the first update; one for each prompt token but the first
     error: Exception | None = None
+    drafts: DraftCounts | None = None  # so far, if any were checked
+    pooled: np.ndarray | None = None  # float32; what `Request.pooling` asked for
 
 
 Sink = Callable[[Update], None]

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from flax import nnx
 from jax.sharding import NamedSharding
 from jaxinfer_convert.quantized.packed import Packed
 
-from jaxinfer.engine.blueprint import Blueprint
+from jaxinfer.engine.config import EngineConfig
 from jaxinfer.kernels.loops import CPU_OPTIONS
 from jaxinfer.parallel.mesh import EXPERT
 
@@ -25,28 +25,42 @@ class Ceilings:
     flops: float
 
 
-def token_bytes(blueprint: Blueprint) -> int:
+class CeilingSizes(NamedTuple):
+    """Large enough that a device reaches its ceilings."""
+
+    stream_bytes: int
+    matmul_side: int
+
+
+CPU_SIZES, ACCELERATOR_SIZES = CeilingSizes(2**29, 1536), CeilingSizes(2**31, 8192)
+
+
+def token_bytes(engine_config: EngineConfig) -> int:
     """The least that the busiest device must read for one token: its dense weights, and its share of the experts."""
-    config, model, mesh = blueprint.config, blueprint.model, blueprint.mesh
+    config, model, mesh = engine_config.model_config, engine_config.model, engine_config.mesh
     shares = {"matrix": 1.0, "other": 1.0, "table": float(config.tied), "experts": 0.0}  # a tied table is the head
     if config.experts:
         ep = mesh.shape[EXPERT]
         shares["experts"] = math.ceil(config.experts.top_k / ep) / (config.experts.count / ep)
     parts = jax.tree.leaves([nnx.state(stage) for stage in (model.embed, model.head, *model.layers)])
+    if model.embed.per_layer is not None:  # its table is never a head
+        looked_up = set(jax.tree.leaves(model.embed.per_layer.table.get_value()))
+        parts = [part for part in parts if part not in looked_up]
     sizes = [math.prod(NamedSharding(mesh, part.spec).shard_shape(part.shape)) * part.dtype.itemsize for part in parts]
     return int(sum(shares[part.role] * size for part, size in zip(parts, sizes, strict=True)))
 
 
-def token_flops(blueprint: Blueprint) -> int:
+def token_flops(engine_config: EngineConfig) -> int:
     """The matmuls by weights that one token of a prompt needs, over all devices. Attention's own are left out."""
-    experts = blueprint.config.experts
+    experts = engine_config.model_config.experts
     shares = {"matrix": 1.0, "other": 0.0, "experts": experts.top_k / experts.count if experts else 0.0}
-    weights = jax.tree.leaves(nnx.state(blueprint.model.layers), is_leaf=lambda leaf: isinstance(leaf, Packed))
+    weights = jax.tree.leaves(nnx.state(engine_config.model.layers), is_leaf=lambda leaf: isinstance(leaf, Packed))
     return int(2 * sum(shares[jax.tree.leaves(weight)[0].role] * math.prod(weight.shape) for weight in weights))
 
 
-def measure_ceilings(device: jax.Device, stream_bytes: int, matmul_side: int) -> Ceilings:
+def measure_ceilings(device: jax.Device, sizes: CeilingSizes) -> Ceilings:
     """The best of several tries at reading a large array, and at a square matmul in the type that steps compute in."""
+    stream_bytes, matmul_side = sizes
     on_cpu = device.platform == "cpu"
     options = CPU_OPTIONS if on_cpu else None
     with jax.default_device(device):

@@ -7,12 +7,18 @@ from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
 
 from jaxinfer import sampling
-from jaxinfer.engine.params import Params
-from jaxinfer.engine.step import RANK, WHOLE, Step
+from jaxinfer.engine.compiled import RANK, WHOLE, place, put
+from jaxinfer.engine.drafter import Arrays
+from jaxinfer.engine.inputs import DraftOrder
+from jaxinfer.engine.masks import full_mask
+from jaxinfer.engine.params import Params, head_params
+from jaxinfer.engine.programs import Programs
+from jaxinfer.engine.vision import Shown
 from jaxinfer.parallel.mesh import DATA
+from jaxinfer.sampling.schedule import Schedule, merge
+from jaxinfer.sampling.state import History
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -34,74 +40,171 @@ class Runner:
     An array given to a command may still be read after it returns, and must not be changed.
     """
 
-    def __init__(self, step: Step, params: Params) -> None:
-        self.step, self.params = step, params
-        self.cache, self.draws = step.allocate()
+    def __init__(self, programs: Programs, params: Params, draft_params: Params | None = None) -> None:
+        self.programs, self.params = programs, params
+        self.cache, self.sampler_state = programs.allocate()
+        self.drafter_arrays = programs.drafter.allocate(draft_params or {}) if programs.drafter else None
+        self._packed = np.zeros(0, np.int32)  # the inputs of the last forward pass
         self.relay: Callable[..., None] | None = None  # passes each command on to the other hosts
         self._logits: jax.Array | None = None
-        self._images: OrderedDict[bytes, jax.Array] = OrderedDict()
+        self._images: OrderedDict[bytes, jax.Array] = OrderedDict()  # embeddings, by digest
+        self._shown: Shown | None = None  # for the next forward pass
+        self._with_grids: set[tuple[int, int]] = set()  # ranks and slots
         self._masks: dict[int, jax.Array] = {}
-        self._settings_tree = jax.tree.structure(self.draws.state.settings)
-        self._several_hosts = step.mesh.is_multi_process
+        self._settings_tree = jax.tree.structure(self.sampler_state.state.settings)
+        self.ranks: int = programs.mesh.shape[DATA]
+        slots = programs.sizes.max_num_seqs + 1
+        self._schedules = [[Schedule()] * slots for _ in range(self.ranks)]  # what each slot needs of the sampler
+        self._on_cpu = programs.mesh.devices.flat[0].platform == "cpu"
 
     @_command
-    def admit(self, slot: np.ndarray, prompt: np.ndarray, *settings: np.ndarray) -> None:
-        """`settings` are the leaves of a `sampling.Settings`."""
-        padded = np.zeros(self.step.sizes.max_model_len, np.int32)
-        padded[: len(prompt)] = prompt
-        whole = self._put((jax.tree.unflatten(self._settings_tree, settings), padded, np.int32(len(prompt))), WHOLE)
-        self.draws = self.step.admit(self.draws, self._put(slot), *whole)
+    def admit(
+        self, slot: np.ndarray, tokens: np.ndarray, prompt_length: np.ndarray, feedback: np.ndarray, *leaves: np.ndarray
+    ) -> None:
+        """Fill a slot of the sampler. `leaves` are those of a `sampling.Settings`."""
+        padded = np.zeros(self.programs.sizes.max_model_len, np.int32)
+        padded[: len(tokens)] = tokens
+        history = History(padded, np.array([prompt_length, len(tokens)], np.int32), feedback)
+        settings = jax.tree.unflatten(self._settings_tree, leaves)
+        inputs = self._put(slot), *self._put((settings, history), WHOLE)
+        self.sampler_state = self.programs.sampler.admit(self.sampler_state, *inputs)
+        for schedules, index in zip(self._schedules, slot.tolist(), strict=True):
+            schedules[index] = Schedule.of(settings)
 
     @_command
-    def set_pages(self, slot: np.ndarray, pages: np.ndarray) -> None:
-        padded = self._put(np.pad(pages, (0, self.step.sizes.pages_per_seq - len(pages))), WHOLE)
-        self.cache = self.cache._replace(table=self.step.set_pages(self.cache.table, self._put(slot), padded))
+    def feedback(self, slot: np.ndarray) -> jax.Array:
+        """For a later `admit`, with a row for each rank."""
+        return self.programs.sampler.feedback(self.sampler_state, self._put(slot))
 
     @_command
-    def splice(self, digest: np.ndarray, pixels: np.ndarray, sources: np.ndarray) -> None:
-        """Leave an image's embeddings for the next forward pass. They are kept while its chunks may still come."""
-        key = digest.tobytes()
-        if key not in self._images:
-            self._images[key] = self.step.see(self.params["vision"], self._put(pixels, WHOLE))
-        self._images.move_to_end(key)
-        hidden = self.step.splice(self.cache.hidden, self._images[key], self._put(sources))
-        self.cache = self.cache._replace(hidden=hidden)
-        if len(self._images) > 2 * self.step.mesh.shape[DATA]:
+    def set_pages(self, slot: np.ndarray, blocks: np.ndarray) -> None:
+        """Start a slot's page tables. `blocks` has a row for each page."""
+        padded = np.pad(blocks, ((0, self.programs.sizes.pages_per_seq - len(blocks)), (0, 0)))
+        tables = self.programs.set_pages(self.cache.tables, self._put(slot), self._put(padded, WHOLE))
+        self.cache = self.cache._replace(tables=tables)
+
+    @_command
+    def copy_state(self, rows: np.ndarray) -> None:
+        """From the first of these rows of every recurrent state to the second."""
+        paged = self.programs.sizes.groups.pools
+        states = self.programs.copy_state(self.cache.pools[paged:], self._put(rows))
+        self.cache = self.cache._replace(pools=self.cache.pools[:paged] + states)
+
+    @_command
+    def set_grids(self, slot: np.ndarray, grids: np.ndarray) -> None:
+        """Tell M-RoPE where a slot's images are."""
+        table = self.programs.vision.set_grids(self.cache.grids, self._put(slot), self._put(grids, WHOLE))
+        self.cache = self.cache._replace(grids=table)
+        slots = set(enumerate(slot.tolist()))
+        self._with_grids = self._with_grids | slots if grids.any() else self._with_grids - slots
+
+    @_command
+    def splice(self, digest: np.ndarray, pixels: np.ndarray | None, run: np.ndarray, keep: np.ndarray) -> None:
+        """Leave some of an image's embeddings for the next forward pass, and perhaps `keep` all for a later chunk.
+
+        `run` has the first row, the first of the image's tokens and their count. Without `pixels`, they were kept.
+        """
+        vision, key = self.programs.vision, digest.tobytes()
+        embeddings = self._images.pop(key) if pixels is None else vision.tower(self.params["vision"], pixels)
+        self._shown = vision.splice(self._shown or vision.blank(), embeddings, self._put(run))
+        if keep:
+            self._images[key] = embeddings
+        if len(self._images) > 2 * self.ranks:
             self._images.popitem(last=False)
 
     @_command
+    def draft(self, *order: Any) -> None:
+        """Leave drafts for the next forward pass. The arguments are the fields of a `DraftOrder`."""
+        assert self.programs.drafter
+        slots = DraftOrder(*order).slots
+        schedule = self._schedule(slots)
+        mask = self._everything(len(slots)) if schedule.masks else None
+        self._take_back(self.programs.drafter.draft(self._lend(), DraftOrder(*order), schedule, mask))
+
+    @_command
+    def drafts(self, slots: np.ndarray) -> jax.Array:
+        """Those that the next forward pass will check, for the constraints to follow."""
+        drafts = self.programs.verifier.drafts(self.sampler_state.upcoming, self._put(slots))
+        drafts.copy_to_host_async()
+        return drafts
+
+    @_command
     def forward(self, packed: np.ndarray) -> None:
-        self.cache = self.step.forward(self.params, self.cache, self.draws.last, self._put(packed))
+        self._packed, shown, self._shown = packed, self._shown, None
+        forward = self.programs.forward_for(packed, shown)
+        self.cache = forward(self.params, self.cache, self.sampler_state.upcoming, self._put(packed))
 
     @_command
     def trace(self, packed: np.ndarray) -> list[Any]:
-        """As `forward`, and returns what `Step.trace` saw."""
-        self.cache, seen = self.step.trace(self.params, self.cache, self.draws.last, self._put(packed))
+        """As `forward`, and returns what `Programs.trace` saw."""
+        self._packed, shown, self._shown = packed, self._shown, None
+        inputs = self.params, self.cache, self.sampler_state.upcoming, self._put(packed)
+        self.cache, seen = self.programs.trace(*inputs, shown)
         return seen
 
     @_command
     def head(self, rows: np.ndarray) -> None:
-        self._logits = self.step.head(self._ends, self.cache.hidden, self._put(rows))
+        self._logits = self._head(rows)
 
     @_command
-    def sample(self, slots: np.ndarray, mask: np.ndarray | None) -> sampling.Sampled:
-        """Draw from the logits of the last `head`."""
-        allowed = self._everything(len(slots)) if mask is None else self._place(mask, RANK)
-        self.draws, sampled = self.step.sample(self.draws, self._logits, self._put(slots), allowed)
-        for part in (sampled.token, sampled.status):
-            part.copy_to_host_async()
-        return sampled
+    def sample(self, slots: np.ndarray, masks: np.ndarray | None, drafts: np.ndarray | None) -> list[sampling.Sampled]:
+        """Draw from the logits of the last `head`: a token for each row, and one more for each draft that it matches.
+
+        `drafts` counts each row's, if any has some. `masks` has a mask for each of those draws.
+        """
+        assert self._logits is not None
+        schedule, verifier, live_slots = self._schedule(slots), self.programs.verifier, self._put(slots)
+        unmasked = self._everything(len(slots)) if schedule.masks else None
+
+        def mask(number: int) -> jax.Array | None:
+            return unmasked if masks is None else place(self.programs.mesh, masks[number])
+
+        if drafts is None:
+            return [self._draw(self._logits, live_slots, mask(0), schedule)]
+        by_position = verifier.split(self._logits, live_slots)
+        results = [self._draw(by_position[0], live_slots, mask(0), schedule)]
+        for number in range(1, drafts.max() + 1):
+            draft = np.where(drafts >= number, number, 0).astype(np.int32)
+            live_slots = verifier.still_right(self.sampler_state.upcoming, live_slots, self._put(draft))
+            results.append(self._draw(by_position[number], live_slots, mask(number), schedule))
+        return results
 
     @_command
-    def score(self, rows: np.ndarray, targets: np.ndarray) -> tuple[jax.Array, jax.Array, jax.Array]:
-        return self.step.score(self._ends, self.cache.hidden, *self._put((rows, targets)))
+    def follow(self, slots: np.ndarray | None) -> jax.Array | None:
+        """Show the drafter the step that has just been sampled, for these slots. Returns a lookup's next guesses."""
+        assert self.programs.drafter
+        arrays, guesses = self.programs.drafter.follow(self._lend(), self._packed, slots)
+        self._take_back(arrays)
+        return guesses
+
+    @_command
+    def score(self, rows: np.ndarray, targets: np.ndarray) -> tuple[jax.Array, ...]:
+        return self.programs.sampler.logprobs(self._head(rows), place(self.programs.mesh, targets))
 
     @_command
     def logits(self, rows: np.ndarray) -> jax.Array:
-        return self.step.gather(self.step.head(self._ends, self.cache.hidden, self._put(rows)))
+        return self.programs.gather(self._head(rows))
 
-    def full_mask(self, rows: int) -> np.ndarray:
-        return np.full((rows, -(-self.step.blueprint.config.vocab_size // 32)), -1, np.int32)
+    @_command
+    def pool(self, segments: np.ndarray) -> jax.Array:
+        """Sums of the last forward pass's final states. `segments` says, for each of its rows, which sum it joins."""
+        return self.programs.pool(self.params["head"], self.cache.hidden, self._put(segments))
+
+    @_command
+    def score_labels(self, rows: np.ndarray, labels: np.ndarray) -> jax.Array:
+        """For each of these rows of the last forward pass, the logprobs of its `labels` as the next token."""
+        return self.programs.label_logprobs(self._head(rows), self._put(labels))
+
+    def has_seen(self, digest: bytes) -> bool:
+        return digest in self._images
+
+    def has_grids(self, rank: int, slot: int) -> bool:
+        return (rank, slot) in self._with_grids
+
+    def announce_compilation(self) -> None:
+        """Have the other hosts compile every shape now, as this one is about to."""
+        if self.relay:
+            self.relay("compile")
 
     def replace_params(self, params: Params) -> None:
         self.params = params
@@ -109,27 +212,41 @@ class Runner:
 
     def close(self) -> None:
         """Let go of every array. Weights that the user still holds stay valid."""
-        del self.cache, self.draws
+        del self.cache, self.sampler_state, self.drafter_arrays
         self.params, self._logits, self._masks = {}, None, {}
         self._images.clear()
 
-    @property
-    def _ends(self) -> Params:
-        return {"embed": self.params["embed"], "head": self.params["head"]}
+    def _lend(self) -> Arrays:
+        return Arrays(self.params, self.cache, self.sampler_state, self.drafter_arrays)
+
+    def _take_back(self, arrays: Arrays) -> None:
+        _, self.cache, self.sampler_state, self.drafter_arrays = arrays
+
+    def _head(self, rows: np.ndarray) -> jax.Array:
+        return self.programs.head(head_params(self.params), self.cache.hidden, self._put(rows))
+
+    def _draw(self, logits: jax.Array, slots: Any, mask: jax.Array | None, schedule: Schedule) -> sampling.Sampled:
+        self.sampler_state, sampled = self.programs.sampler.sample(self.sampler_state, logits, slots, mask, schedule)
+        if not self._on_cpu:  # a CPU has nothing to copy, and asking takes 0.1 ms
+            sampled.token.copy_to_host_async()
+            sampled.status.copy_to_host_async()
+        return sampled
+
+    def _schedule(self, slots: np.ndarray) -> Schedule:
+        """All data ranks run the same programs."""
+        ranks = zip(self._schedules, slots.reshape(len(self._schedules), -1).tolist(), strict=True)
+        return merge(frozenset({schedules[slot] for schedules, own in ranks for slot in own if slot >= 0}))
 
     def _everything(self, rows: int) -> jax.Array:
         """The mask that forbids nothing. It stays on the device."""
         if rows not in self._masks:
-            self._masks[rows] = self._place(self.full_mask(rows), RANK)
+            self._masks[rows] = place(
+                self.programs.mesh, full_mask(self.programs.engine_config.model_config.vocab_size, rows)
+            )
         return self._masks[rows]
 
     def _put(self, tree: Any, spec: jax.P = RANK) -> Any:
-        """A single host hands NumPy arrays straight to `jit`, which is quicker than placing them first."""
-        return jax.tree.map(lambda x: self._place(np.asarray(x), spec), tree) if self._several_hosts else tree
-
-    def _place(self, array: np.ndarray, spec: jax.P) -> jax.Array:
-        # Not `device_put`, which would compare the array across hosts.
-        return jax.make_array_from_callback(array.shape, NamedSharding(self.step.mesh, spec), array.__getitem__)
+        return put(self.programs.mesh, tree, spec)
 
 
 COMMANDS = frozenset(name for name, member in vars(Runner).items() if hasattr(member, "__wrapped__"))

@@ -1,15 +1,18 @@
-"""Decides what each step computes: admit, chunk, preempt, free. Plain Python, and deterministic."""
+"""Decides what each step computes on one data rank: admit, chunk, preempt. It counts tokens, and is deterministic."""
 
-from collections import OrderedDict
-from functools import partial
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jaxinfer.engine.pages import PagePool
+from jaxinfer.cache.manager import CacheManager
+from jaxinfer.engine.fairness import FairQueue
 from jaxinfer.engine.sequence import Sequence
+
+MOST_OVERTAKERS = 8  # waiting clients that are looked at, in one step, for a short prompt
 
 
 class Chunk(NamedTuple):
-    """The tokens of `sequence` from `start` to `end`. Decode is a chunk of one."""
+    """The tokens of `sequence` from `start` to `end`, which the host knows."""
 
     sequence: Sequence
     start: int
@@ -17,108 +20,203 @@ class Chunk(NamedTuple):
     samples: bool  # the chunk reaches the sequence's end, so the next token is drawn
 
 
-_chunk = partial(tuple.__new__, Chunk)  # half the cost of `Chunk(...)`, which runs Python code
+@dataclass
+class Work:
+    """One data rank's part of a step. The decodes' tokens come first, and then the prefills'."""
+
+    tokens: int = 0
+    decodes: dict[Sequence, int] = field(default_factory=dict)  # with how many tokens: the newest, and its drafts
+    prefills: list[Chunk] = field(default_factory=list)
+    admitted: list[Sequence] = field(default_factory=list)
+    preempted: dict[Sequence, int] = field(default_factory=dict)  # with the slot that each had
+
+    def placed_prefills(self) -> list[tuple[Chunk, int]]:
+        """Each with the row of its first token."""
+        placed, row = [], self.tokens
+        for chunk in reversed(self.prefills):
+            row -= chunk.end - chunk.start
+            placed.append((chunk, row))
+        return placed[::-1]
 
 
 class Scheduler:
-    """Serves in order of arrival. When pages run out, the newest sequence gives its own up and computes them again.
+    """Running sequences decode first, and prompts get the tokens that are left, in the order of the `FairQueue`.
 
-    Scheduling runs a step ahead of the device, and every scheduled step does run, in order. So pages and slots may
-    change hands while a step is in flight, and a page may be shared from the moment its tokens are scheduled.
+    A preempted sequence gives up all that it holds. Later it is admitted again, and its tokens so far are its prompt.
     """
 
-    def __init__(self, pages: int, page_size: int, max_seqs: int, max_tokens: int, prefix_cache: bool = True) -> None:
-        self.pool = PagePool(pages)
-        self.running: list[Sequence] = []
-        self.waiting: OrderedDict[Sequence, int] = OrderedDict()  # with the pages that each will need
-        self._page_size, self._max_tokens, self._prefix_cache = page_size, max_tokens, prefix_cache
-        self._max_seqs = max_seqs
-        self._slots = list(reversed(range(max_seqs)))
-        self._wanted = 0  # the sum over `waiting`
-
-    @property
-    def room(self) -> int:
-        """The pages that would be left if every waiting sequence were admitted."""
-        return self.pool.available - self._wanted
-
-    @property
-    def spare_slots(self) -> int:
-        """Negative if sequences are waiting for one."""
-        return self._max_seqs - len(self.running) - len(self.waiting)
+    def __init__(self, cache: CacheManager, max_step_tokens: int) -> None:
+        self.cache, self.queue = cache, FairQueue()
+        self.running: dict[Sequence, None] = {}
+        self._max_step_tokens = max_step_tokens
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = -(-sequence.length // self._page_size)
-        self._wanted += self.waiting[sequence]
+        self.queue.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Take back all that a finished or cancelled sequence holds."""
-        if sequence in self.waiting:
-            self._wanted -= self.waiting.pop(sequence)
-        elif sequence.slot is not None:  # or else it was cancelled before it was added
-            self.running.remove(sequence)
-            self.pool.release(sequence.pages)
-        if sequence.slot is not None:
-            self._slots.append(sequence.slot)
+        if sequence in self.running:
+            del self.running[sequence]
+            self._release(sequence)
+        elif sequence not in self.queue.waiting:  # it was cancelled before it was added
+            return
+        self.queue.remove(sequence)
 
-    def schedule(self) -> tuple[list[Chunk], list[Sequence]]:
-        """The next step's chunks, and the sequences among them that have just been admitted."""
-        chunks: list[Chunk] = []
-        admitted: list[Sequence] = []
-        budget, running, page_size = self._max_tokens, len(self.running), self._page_size
-        # Only the newest sequence can be in mid-prefill, so no decode waits behind a prefill.
-        for sequence in self.running:  # preemption shortens the list from its end
-            start = sequence.computed
-            if not budget or start >= sequence.last:
+    def appeal(self, sequence: Sequence) -> tuple[int, ...]:
+        """Higher where a new sequence would start sooner: by a free slot, one that it may take, and free cache."""
+        spare_slots = self.cache.free_slots - len(self.queue.waiting)
+        next_in_line = not self.queue.has_client_waiting(sequence)
+        displaces = spare_slots < 1 and next_in_line and self.queue.may_displace_any(sequence)
+        return spare_slots > 0, displaces, min(spare_slots, 1), self.cache.free_tokens - self.queue.waiting_tokens
+
+    def decoding(self, paused: Container[Sequence]) -> list[Sequence]:
+        return [sequence for sequence in self.running if sequence.decoding and sequence not in paused]
+
+    def schedule(self, paused: Container[Sequence], drafts: Mapping[Sequence, int]) -> Work:
+        """The next step's work. The `paused` sequences keep their memory, and get no tokens.
+
+        `drafts` are the most that each decode checks. They must fit in the step.
+        """
+        work = Work()
+        unread = self._schedule_decodes(work, paused, drafts)
+        if unread or self.queue.waiting:
+            self._schedule_prefills(work, unread)
+        return work
+
+    def _schedule_decodes(
+        self, work: Work, paused: Container[Sequence], drafts: Mapping[Sequence, int]
+    ) -> list[Sequence]:
+        """Returns the running sequences whose prompts are not yet read."""
+        decodes, unread = work.decodes, []
+        for sequence in list(self.running):
+            if sequence in paused:
                 continue
-            if start % page_size and start >= len(sequence.tokens):  # decode within a page, kept short
-                sequence.computed, sequence.length = start + 1, start + 2
-                chunks.append(_chunk((sequence, start, start + 1, True)))
-                budget -= 1
-            elif self._make_room(sequence):
-                budget -= self._extend(sequence, budget, chunks)
-        preempted = len(self.running) < running
-        while budget and self.waiting and not preempted and self._admit(sequence := next(iter(self.waiting))):
-            admitted.append(sequence)
-            budget -= self._extend(sequence, budget, chunks)
-        return chunks, admitted
+            if not sequence.decoding:
+                if sequence.computed < sequence.length:
+                    unread.append(sequence)
+            elif (room := sequence.max_length - sequence.length) > 0:
+                count = min(1 + drafts[sequence], room) if sequence in drafts else 1
+                end = sequence.computed + count
+                if end <= sequence.memory.capacity or self._grow(work, sequence, end):
+                    sequence.computed, sequence.length = end, end + 1
+                    decodes[sequence] = count
+        work.tokens = sum(decodes.values())
+        return unread
 
-    def _extend(self, sequence: Sequence, budget: int, chunks: list[Chunk]) -> int:
-        start = sequence.computed
-        end = sequence.computed = min(sequence.length, start + budget)
-        samples = end == sequence.length and sequence.limit > 0
-        sequence.length += samples
-        chunks.append(Chunk(sequence, start, end, samples))
-        # A page whose last token is still on the device waits for the next step.
-        while self._prefix_cache and (sequence.published + 1) * self._page_size <= min(end, len(sequence.tokens)):
-            self.pool.publish(sequence.pages[sequence.published], sequence.key(sequence.published))
-            sequence.published += 1
-        return end - start
+    def _grow(self, work: Work, sequence: Sequence, end: int) -> bool:
+        """Where a decode starts depends on the step in flight, so only what the host has seen is certain."""
+        seen = len(sequence.tokens)
+        self.cache.commit(sequence.memory, min(sequence.computed, seen))
+        return self._reserve(work, sequence, seen - 1, end)
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """See that `sequence` has a page for its next token. False if it was itself preempted."""
-        if sequence.length <= len(sequence.pages) * self._page_size:
-            return True
-        while not (grant := self.pool.acquire(1)):
-            newest = self.running.pop()
-            self.pool.release(newest.pages)
-            self.add(newest)  # it keeps its slot, and so its sampler state
-            self.waiting.move_to_end(newest, last=False)
-            if newest is sequence:
+    def _schedule_prefills(self, work: Work, unread: list[Sequence]) -> None:
+        """Merges the prompts that are begun with those that wait. Once one finds no room, none is admitted past it."""
+        precedence, admitting = self.queue.precedence, True
+        while self._budget(work) or not work.prefills:  # with no tokens left, a newcomer may still displace a decode
+            unread = [sequence for sequence in unread if sequence in self.running]
+            candidates = unread + self.queue.first_in_line() * admitting
+            if not candidates:
+                return
+            sequence = min(candidates, key=precedence)
+            if sequence in unread:
+                unread.remove(sequence)
+                if admitting and sequence.length - sequence.computed > self._budget(work):
+                    self._let_short_prompts_pass(work, sequence)
+                admitting &= self._continue(work, sequence)
+            else:
+                admitting = self._admit(work, sequence)
+
+    def _let_short_prompts_pass(self, work: Work, long: Sequence) -> None:
+        """A prompt that needs many steps leaves up to half of each to its equals that can be read at once."""
+        standing = self.queue.precedence(long)
+        for sequence in self.queue.first_in_line(MOST_OVERTAKERS):
+            theirs = self.queue.precedence(sequence)
+            if sequence.client is long.client or theirs.tier != standing.tier or theirs.load > standing.load:
+                continue
+            if sequence not in work.preempted:
+                uncached = sequence.length - self.cache.match(sequence.memory, sequence.reusable_tokens)
+                if uncached <= self._budget(work) - self._max_step_tokens // 2:
+                    self._admit(work, sequence)
+
+    def _continue(self, work: Work, sequence: Sequence) -> bool:
+        if sequence not in self.running or not self._budget(work):
+            return False
+        end = self._chunk_end(work, sequence)
+        if end == sequence.computed or not self._reserve(work, sequence, sequence.computed, end):
+            return False
+        self._add_chunk(work, sequence, end)
+        return True
+
+    def _admit(self, work: Work, sequence: Sequence) -> bool:
+        if sequence in work.preempted:  # its newest tokens may still be in flight
+            return False
+        if self.cache.awaits_snapshot(sequence.memory, sequence.reusable_tokens):
+            return False
+        if work.prefills and any(len(run) > self._budget(work) for run in sequence.indivisible):
+            return False  # the next step may have room, with no one displaced
+        while (end := self._try_to_start(work, sequence)) is None:
+            victim = self._next_victim(work) if self.queue.may_displace_any(sequence) else None
+            if victim is None or not self.queue.may_displace(sequence, victim):
                 return False
-        sequence.pages += grant[0]
+            self._preempt(work, victim)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        self.queue.start(sequence)
+        self.running[sequence] = None
+        work.admitted.append(sequence)
+        self._add_chunk(work, sequence, end)
         return True
 
-    def _admit(self, sequence: Sequence) -> bool:
-        if sequence.slot is None and not self._slots:
-            return False
-        reusable = sequence.reusable // self._page_size if self._prefix_cache else 0
-        grant = self.pool.acquire(self.waiting[sequence], map(sequence.key, range(reusable)))
-        if grant is None:
-            return False
-        sequence.pages, sequence.published = grant
-        sequence.computed = sequence.published * self._page_size
-        if sequence.slot is None:
-            sequence.slot, sequence.cached_tokens = self._slots.pop(), sequence.computed
-        self._wanted -= self.waiting.pop(sequence)
-        self.running.append(sequence)
+    def _try_to_start(self, work: Work, sequence: Sequence) -> int | None:
+        """Returns the end of its first chunk, if there is room."""
+        if not self.cache.free_slots or not self._budget(work):
+            return None
+        sequence.computed = self.cache.match(sequence.memory, sequence.reusable_tokens)
+        end = self._chunk_end(work, sequence)
+        if end == sequence.computed:
+            return None
+        return end if self.cache.reserve(sequence.memory, sequence.computed, end, sequence.length) else None
+
+    def _chunk_end(self, work: Work, sequence: Sequence) -> int:
+        most = sequence.chunk_end(self._budget(work))
+        return self.cache.chunk_end(sequence.memory, sequence.computed, most, sequence.length)
+
+    def _add_chunk(self, work: Work, sequence: Sequence, end: int) -> None:
+        samples = end == sequence.length and sequence.max_tokens > 0
+        work.prefills.append(Chunk(sequence, sequence.computed, end, samples))
+        work.tokens += end - sequence.computed
+        self.cache.snapshot(sequence.memory, end, sequence.length)
+        sequence.computed, sequence.length, sequence.decoding = end, sequence.length + samples, samples
+        self.cache.commit(sequence.memory, end)
+
+    def _reserve(self, work: Work, sequence: Sequence, start: int, end: int) -> bool:
+        """Room for a running sequence, taken if need be from those junior to it. If it gets none, it waits a step."""
+        while not self.cache.reserve(sequence.memory, start, end, end):
+            victim = self._next_victim(work)
+            if victim is None or self.queue.seniority(victim) <= self.queue.seniority(sequence):
+                return False
+            self._preempt(work, victim)
         return True
+
+    def _next_victim(self, work: Work) -> Sequence | None:
+        """A scheduled prefill must run, since others may already share its pages."""
+        protected = {chunk.sequence for chunk in work.prefills}
+        return max(self.running.keys() - protected, key=self.queue.seniority, default=None)
+
+    def _preempt(self, work: Work, sequence: Sequence) -> None:
+        if count := work.decodes.pop(sequence, 0):
+            sequence.roll_back(count)
+            work.tokens -= count
+        sequence.decoding = False
+        work.preempted[sequence] = sequence.memory.slot
+        del self.running[sequence]
+        self._release(sequence)
+        self.queue.put_back(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        """Its last pages may have been confirmed since it last grew. Its newest token may never be computed."""
+        self.cache.commit(sequence.memory, min(sequence.computed, len(sequence.tokens) - 1))
+        self.cache.release(sequence.memory)
+
+    def _budget(self, work: Work) -> int:
+        return self._max_step_tokens - work.tokens

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 from array import array
 from typing import TYPE_CHECKING, Any
 
+from jaxinfer.cache.keys import PrefixKeys
+from jaxinfer.cache.manager import Allocation
 from jaxinfer.engine.request import Logprobs, Request, Sink
+from jaxinfer.speculation.acceptance import DraftRecord
 
 if TYPE_CHECKING:
     import numpy as np
@@ -15,49 +17,58 @@ if TYPE_CHECKING:
 
 
 class Sequence:
-    """A sequence is two lengths, `computed` and `length`, so prefill, decode and recomputation are one case."""
+    """`computed` and `length` count the steps in flight too, as if every draft in them were accepted."""
 
-    def __init__(self, request: Request, limit: int, page_size: int, index: int, sink: Sink) -> None:
-        self.request, self.index, self.sink = request, index, sink
-        self.limit = limit  # most tokens to generate
+    def __init__(
+        self, request: Request, max_tokens: int, page_size: int, index: int, sink: Sink, client: object = None
+    ) -> None:
+        """Sequences with the same `client` get one share of the engine between them."""
+        self.request, self.index, self.sink, self.client = request, index, sink, client
         self.tokens = array("i", request.prompt)  # only those that the host has seen
         self.prompt_length = len(self.tokens)
-        self.length = len(self.tokens)  # also counts a token that is still on the device
-        self.last = self.length + max(limit - 1, 0)  # the final token is drawn but never computed
+        self.max_tokens, self.max_length = max_tokens, self.prompt_length + max_tokens
         self.stop_ids: frozenset[int] = frozenset()
-        self.settings: Settings | None = None  # until the sampler has taken them
+        self.drafts = DraftRecord()
         self.done = False
+        # Read for every token. Reaching them through `request` misses the processor's cache, with hundreds running.
+        self.constrained, self.wants_logprobs = request.constraint is not None, request.params.logprobs is not None
 
         # The scheduler's part.
+        self.length = self.prompt_length
         self.computed = 0
+        self.decoding = False  # the device knows its next input, and at which position
         self.rank = 0
-        self.slot: int | None = None
-        self.pages: list[int] = []
-        self.published = 0  # pages that the prefix cache has been offered
-        self.cached_tokens = 0
+        self.cached_tokens: int | None = None  # when it was first admitted
+        self.indivisible: tuple[range, ...] = ()  # images whose tokens see each other, and so must share a step
+        images = [(image.start, image.digest) for image in request.images]
+        self.memory = Allocation(PrefixKeys(self.tokens, page_size, images, request.cache_salt))
+
+        # What a slot of the sampler is filled from.
+        self.settings: Settings | None = None
+        self.costly = False  # its sampler has more stages than any list without repeats
+        self.saved_feedback: Any = None  # what the tokens do not tell of its sampler's state, when it was preempted
 
         # Prompt positions whose logits someone wants. They cannot come from the prefix cache.
-        self.unscored = range(self.length - 1 if request.score_prompt else 0)
+        self.positions_to_score = range(self.length - 1 if request.score_prompt else 0)
         self.prompt_logprobs: list[Logprobs] | None = [] if request.score_prompt else None
         self.logits: list[np.ndarray] | None = None  # collected instead of logprobs, if a list
-        self.traced: list[Any] | None = None  # likewise: what `Step.trace` saw of each chunk
-
-        self._page_size = page_size
-        self._keys: list[bytes] = []
+        self.traced: list[Any] | None = None  # likewise: what `Programs.trace` saw of each chunk
+        self.pooled: np.ndarray | None = None  # likewise: the vector so far, if the request has `pooling`
+        if request.pooling:
+            self.positions_to_score = request.pooling.positions
 
     @property
-    def reusable(self) -> int:
-        """How many leading tokens may come from the cache. The last must be computed, for the sake of its logits."""
-        return self.unscored.start if self.unscored else self.length - 1
+    def reusable_tokens(self) -> int:
+        """How many may come from the prefix cache. The last must be computed, for the sake of its logits."""
+        return self.positions_to_score.start if self.positions_to_score else self.length - 1
 
-    def key(self, page: int) -> bytes:
-        """A digest of all tokens and images up to the end of a full page."""
-        while len(self._keys) <= page:
-            span = range(len(self._keys) * self._page_size, (len(self._keys) + 1) * self._page_size)
-            digest = hashlib.sha256(self._keys[-1] if self._keys else b"")
-            digest.update(self.tokens[span.start : span.stop])
-            for image in self.request.images:
-                if image.start in span:
-                    digest.update(image.start.to_bytes(4) + image.digest)
-            self._keys.append(digest.digest())
-        return self._keys[page]
+    def chunk_end(self, most: int) -> int:
+        """Of its next chunk, of up to `most` tokens. It may be empty. A cached prefix may end anywhere in an image."""
+        end = min(self.length, self.computed + most)
+        return next((max(run.start, self.computed) for run in self.indivisible if run.start < end < run.stop), end)
+
+    def roll_back(self, tokens: int) -> None:
+        """A scheduled step yields this many fewer than it might have."""
+        self.computed -= tokens
+        self.length -= tokens
+        self.drafts.read = max(0, self.drafts.read - tokens)

@@ -1,54 +1,48 @@
-"""From a folder to a runner that is ready: process settings, loading and warming up."""
+"""From a folder to a runner that is ready: process settings and loading."""
 
-import ctypes
 import logging
 import os
-import sys
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from collections.abc import Mapping
+from functools import cache, cached_property
 from pathlib import Path
 
 import jax
-import numpy as np
 
 from jaxinfer import sampling
-from jaxinfer.engine.blueprint import GPU_MEMORY_SHARE, Blueprint
-from jaxinfer.engine.inputs import packed_size
+from jaxinfer.engine.config import EngineConfig, drafter_builder, select_kernels
+from jaxinfer.engine.drivers import unused_accelerator
+from jaxinfer.engine.memory import explaining_out_of_memory, memory_budget, size_gpu_pool
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.engine.params import load_params
+from jaxinfer.engine.programs import Programs
 from jaxinfer.engine.runner import Runner
-from jaxinfer.engine.sizes import SCORE_ROWS
-from jaxinfer.engine.step import Step
+from jaxinfer.engine.selfcheck import failed_kernels, needs_check
+from jaxinfer.kernels import Kernels
+from jaxinfer.kernels.tiles import Entries, cache_folder
 from jaxinfer.models import open_weights, read_config
-from jaxinfer.parallel.mesh import DATA
-from jaxinfer.progress import track
+from jaxinfer.models.cache_warnings import cache_warnings
+from jaxinfer.models.loading import log_notices
+from jaxinfer.speculation.lookup import Lookup
 
 log = logging.getLogger(__name__)
 
-M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3  # from glibc's malloc.h
+CACHE_THRESHOLD, JAX_CACHE_THRESHOLD = "jax_persistent_cache_min_compile_time_secs", 1.0
 
 
-def configure_jax() -> None:
-    """Defaults that suit an engine. Whatever the user has set stays."""
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses to have both spellings
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))  # read when a GPU is opened
+def configure_jax(options: EngineOptions) -> None:
+    """Defaults that suit an engine, to be set before JAX opens its devices. Whatever the user has set stays."""
+    size_gpu_pool(options)
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "jaxinfer"))
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
+        if jax.config.values[CACHE_THRESHOLD] == JAX_CACHE_THRESHOLD and CACHE_THRESHOLD.upper() not in os.environ:
+            jax.config.update(CACHE_THRESHOLD, 0.0)  # a step has many programs that each compile in under a second
 
 
-def free_memory() -> int | None:
-    """The bytes that the fullest local device has left, if that can be known."""
-    devices = jax.local_devices()
-    if devices[0].platform != "cpu":
-        reports = [device.memory_stats() for device in devices]
-        return min(report["bytes_limit"] - report["bytes_in_use"] for report in reports) if all(reports) else None
-    with suppress(AttributeError, ValueError):  # only Unix says
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // len(devices)
-    return None
+def open_devices(options: EngineOptions) -> int | None:
+    """Start JAX, and give the bytes that the engine may use on each device, if they can be known."""
+    configure_jax(options)
+    _warn_of_unused_accelerator()
+    return memory_budget(options)
 
 
 def load_runner(
@@ -57,48 +51,70 @@ def load_runner(
     memory: int | None,
     progress: bool,
     logits_fn: sampling.LogitsFunction | None = None,
+    drafter: Lookup | None = None,
 ) -> Runner:
-    config = read_config(folder)
-    step = Step(Blueprint.draw(config, open_weights(folder, config), options, jax.devices(), memory), logits_fn)
-    if not options.max_model_len and (context := step.sizes.max_model_len) < config.max_positions:
-        log.warning(f"The cache holds {context} tokens, so the context is cut to that from {config.max_positions}.")
-    runner = Runner(step, load_params(step.lazy_params, step.mesh, progress))
-    if step.blueprint.kernels.platform == "cpu":
-        _keep_freed_memory()
-    return runner
+    loader = Loader(folder, options, memory, progress)
+    return loader.load(loader.check_kernels(), logits_fn, drafter)
 
 
-def warm_up(runner: Runner, progress: bool) -> None:
-    """Compile every shape, through the calls that requests make. The inputs are padding, so no state changes."""
-    config, sizes, ranks = runner.step.blueprint.config, runner.step.sizes, runner.step.mesh.shape[DATA]
+class Loader:
+    """The two stages of loading. Several hosts must run the same kernels, so they compare notes in between."""
 
-    def filled(size: int, value: int = 0) -> np.ndarray:
-        return np.full(ranks * size, value, np.int32)
+    def __init__(
+        self, folder: Path, options: EngineOptions, memory: int | None, progress: bool, tiles: Entries | None = None
+    ) -> None:
+        """`tiles` take the place of this host's own table."""
+        self._folder, self._options, self._memory, self._progress = folder, options, memory, progress
+        self._config = read_config(folder)
+        kernels = select_kernels(options, jax.local_devices()[0])
+        self.kernels = kernels if tiles is None else kernels.with_tiles(tiles)
 
-    def draw(rows: int) -> None:
-        runner.head(filled(rows))
-        for mask in (None, runner.full_mask(ranks * rows)):
-            runner.sample(filled(rows, -1), mask)
+    @explaining_out_of_memory()
+    def check_kernels(self) -> dict[str, str]:
+        """The operations whose kernels fail on this host, and why."""
+        return failed_kernels(self._engine_config, self._progress) if needs_check(self.kernels) else {}
 
-    spare, one = filled(1, sizes.max_num_seqs), np.zeros(1, np.int32)
-    calls: list[Callable[[], object]] = [
-        partial(runner.admit, spare, one, *jax.tree.leaves(sampling.blank(config.vocab_size))),
-        partial(runner.set_pages, spare, one),
-        *(partial(runner.forward, filled(packed_size(bucket, sizes))) for bucket in sizes.token_buckets),
-        *(partial(draw, rows) for rows in sizes.row_buckets),
-        partial(runner.score, filled(SCORE_ROWS), filled(SCORE_ROWS)),
-        partial(runner.logits, filled(SCORE_ROWS)),
-    ]
-    if vision := config.vision:
-        pixels = np.zeros((vision.image_size, vision.image_size, 3), np.float32)
-        calls.append(partial(runner.splice, one, pixels, filled(sizes.max_step_tokens, -1)))
-    for call in track(calls, len(calls), "Compiling", progress):
-        call()
-    jax.block_until_ready((runner.cache, runner.draws))
+    @explaining_out_of_memory()
+    def load(
+        self,
+        rejected: Mapping[str, str],
+        logits_fn: sampling.LogitsFunction | None = None,
+        drafter: Lookup | None = None,
+    ) -> Runner:
+        engine_config = self._resolve(self.kernels.rejecting(rejected)) if rejected else self._engine_config
+        if drafter:  # the caller's own, all of whose drafts are checked
+            engine_config = engine_config.with_drafter(drafter, (drafter.max_drafts,))
+        programs = Programs(engine_config, logits_fn)
+        context, longest = programs.sizes.max_model_len, self._config.max_positions
+        if context < longest and not self._options.max_model_len:
+            log.warning(f"The cache holds {context} tokens, so the context is cut to that from {longest}.")
+        if self.kernels.hardware.interpret:
+            name = self.kernels.name.upper()
+            log.warning(f"The {name} kernels run under an interpreter on this CPU, which checks them and is very slow.")
+        for warning in programs.engine_config.fallbacks + cache_warnings(programs.engine_config.model, self.kernels):
+            log.warning(warning)
+        params = load_params(programs.lazy_params, programs.mesh, self._progress)
+        draft_params = load_params(programs.drafter.lazy_params, programs.mesh) if programs.drafter else None
+        return Runner(programs, params, draft_params)
+
+    @cached_property
+    def _engine_config(self) -> EngineConfig:
+        """With every kernel. Resolving one reads the header of each file of weights."""
+        return self._resolve(self.kernels)
+
+    def _resolve(self, kernels: Kernels) -> EngineConfig:
+        config, options = self._config, self._options
+        build_drafter = drafter_builder(config, options, self._folder, self._progress)
+        weights = open_weights(self._folder, config)
+        resolved = EngineConfig.resolve(config, weights, options, jax.devices(), self._memory, kernels, build_drafter)
+        if kernels is self.kernels:  # and not again without those that fail
+            log_notices(config, weights)
+        return resolved
 
 
-def _keep_freed_memory() -> None:
-    """XLA takes each call's scratch memory from malloc, which by default hands it back and faults it in again."""
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        for setting, size in ((M_MMAP_THRESHOLD, 32 << 20), (M_TRIM_THRESHOLD, 128 << 20), (M_TOP_PAD, 64 << 20)):
-            mallopt(setting, size)
+@cache
+def _warn_of_unused_accelerator() -> None:
+    """JAX falls back to the CPU when a plugin is missing or does not start."""
+    asked_for_cpu = jax.config.values["jax_platforms"] == "cpu"
+    if jax.default_backend() == "cpu" and not asked_for_cpu and (problem := unused_accelerator()):
+        log.warning(f"Running on the CPU. {problem}")

@@ -17,7 +17,7 @@ class Trace:
 
     @classmethod
     def join(cls, token_ids: Sequence[int], chunks: list[Any]) -> "Trace":
-        """From what `Step.trace` saw of each chunk of the prompt."""
+        """From what `Programs.trace` saw of each chunk of the prompt."""
         states, routings = zip(*jax.tree.map(lambda *parts: np.concatenate(parts), *chunks), strict=True)
         routed = {layer: routing for layer, routing in enumerate(routings[1:]) if routing is not None}
         return cls(

@@ -1,40 +1,93 @@
 """The operations whose best form depends on the hardware, behind one object that the layers hold."""
 
-import importlib
-import logging
-from dataclasses import dataclass
-from functools import cache
-from types import ModuleType
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxinfer_convert.quantized.packed import Packed
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from jaxinfer.errors import InvalidOption
 from jaxinfer.kernels import linear
+from jaxinfer.kernels.attention import fp8
+from jaxinfer.kernels.attention.images import attend_within_images
 from jaxinfer.kernels.attention.layout import AttentionSpec, Layout
+from jaxinfer.kernels.backends import BACKENDS, OPERATIONS, AttentionBackend
 from jaxinfer.kernels.experts.weights import Activation, ExpertWeights
+from jaxinfer.kernels.hardware import Hardware
+from jaxinfer.kernels.recurrence import step as recurrence
+from jaxinfer.kernels.recurrence.chunked import Tokens, Values
+from jaxinfer.kernels.recurrence.state import Chunks, State
+from jaxinfer.kernels.routing.spec import Routing, RoutingSpec
+from jaxinfer.kernels.tiles import Entries, TileTable
 
-log = logging.getLogger(__name__)
+
+class Choice(NamedTuple):
+    """The back end that serves an operation."""
+
+    backend: str
+    reason: str | None = None  # why it fell back to XLA
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """The back end follows `device`, which comes from the mesh and need not be present. Shapes are one device's."""
+    """Shapes are one device's."""
 
-    device: Any  # a jax.Device
-    dtype: DTypeLike  # of the weights and the cache
+    hardware: Hardware
+    dtype: DTypeLike  # of the weights, and of the cache unless that is fp8
+    name: str = "xla"  # of the back end
+    rejected: Mapping[str, str] = field(default_factory=dict, hash=False)  # operations left to XLA, and why
+    fp8_cache: bool = False
+
+    @classmethod
+    def select(cls, wanted: str, device: Any, dtype: DTypeLike) -> "Kernels":
+        """For the `kernels` option, on a `jax.Device` that need not be present."""
+        if wanted in ("gpu", "tpu") and device.platform == "cpu":
+            return cls(Hardware.interpreted(wanted), dtype, wanted)
+        hardware = Hardware.of(device)
+        if wanted == "xla" or (wanted == "auto" and hardware.platform not in BACKENDS):
+            return cls(hardware, dtype)
+        if wanted == "auto":
+            rejected = dict.fromkeys(OPERATIONS, hardware.unsupported) if hardware.unsupported else {}
+            return cls(hardware, dtype, hardware.platform, rejected)
+        if wanted != hardware.platform or hardware.unsupported:
+            reason = hardware.unsupported or f"the devices are {hardware.chip}"
+            raise InvalidOption(f"kernels={wanted!r} cannot run here: {reason}; use auto or xla")
+        return cls(hardware, dtype, wanted)
+
+    def rejecting(self, reasons: Mapping[str, str]) -> "Kernels":
+        return replace(self, rejected={**self.rejected, **reasons})
+
+    def with_cache(self, kv_cache_dtype: str) -> "Kernels":
+        """For the option of that name."""
+        return replace(self, fp8_cache=kv_cache_dtype == "fp8")
+
+    def with_tiles(self, entries: Entries) -> "Kernels":
+        return replace(self, hardware=replace(self.hardware, tiles=TileTable(entries)))
 
     @property
-    def platform(self) -> str:
-        return str(self.device.platform)
+    def native_cpu(self) -> bool:
+        """A CPU runs forms and layouts of its own, unless it stands in for an accelerator."""
+        return self.hardware.platform == "cpu"
 
     @property
     def activation_dtype(self) -> DTypeLike:
-        """CPUs compute in float32 whatever they store, so rounding activations would cost time and gain nothing."""
-        return jnp.float32 if self.platform == "cpu" else self.dtype
+        """Apart from large matmuls on some of them, CPUs compute in float32 whatever they store."""
+        return jnp.float32 if self.native_cpu else self.dtype
+
+    @property
+    def cache_dtype(self) -> DTypeLike:
+        return fp8.FP8 if self.fp8_cache else self.dtype
+
+    def choice(self, operation: str, spec: AttentionSpec | None = None) -> Choice:
+        """Attention is chosen for each `spec`."""
+        reason = self.rejected.get(operation)
+        if spec and not reason:
+            reason = BACKENDS[self.name].attention.unsupported(spec.as_pooled, self.dtype)
+        return Choice("xla", reason) if reason else Choice(self.name)
 
     def embed(self, table: Array, ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
         return linear.rows(table, ids).astype(self.activation_dtype)
@@ -42,29 +95,58 @@ class Kernels:
     def linear(
         self, x: Float[Array, "tokens in"], weight: Array | Packed, out_dtype: DTypeLike | None = None
     ) -> Float[Array, "tokens out"]:
-        if isinstance(weight, Packed) and self._has_tuned_kernels:
-            packed = importlib.import_module(f"{__name__}.matmul.{self.platform}")
-            return packed.dense(x, weight, out_dtype or x.dtype, self.device)
-        return linear.matmul(x, weight, self.platform).astype(out_dtype or x.dtype)
+        backend = BACKENDS[self.choice("matmul").backend].matmul
+        return backend.dense(x, weight, out_dtype or x.dtype, self.hardware)
 
-    def attention_backend(self, spec: AttentionSpec) -> ModuleType:
-        return self._backend("attention", spec, self.dtype)
+    def attention_backend(self, spec: AttentionSpec) -> AttentionBackend:
+        return BACKENDS[self.choice("attention", spec).backend].attention
 
     def pool_shape(self, spec: AttentionSpec, pages: int, page_size: int) -> jax.ShapeDtypeStruct:
-        return self.attention_backend(spec).pool_shape(spec, pages, page_size, self.dtype)
+        return self.attention_backend(spec).pool_shape(spec.as_pooled, pages, page_size, self.cache_dtype)
 
     def attention(
         self,
         q: Float[Array, "tokens heads dim"],
-        k: Float[Array, "tokens kv_heads dim"],
+        k: Float[Array, "tokens kv_heads dim"] | None,
         v: Float[Array, "tokens kv_heads dim"] | None,
         pool: Array,
         layout: Layout,
         spec: AttentionSpec,
         sinks: Float[Array, " heads"] | None = None,
+        scales: fp8.CacheScales = fp8.UNSCALED,
     ) -> tuple[Float[Array, "tokens heads value_dim"], Array]:
-        """Write the keys and values into the pool, then attend to it."""
-        return self.attention_backend(spec).attend(q, k, v, pool, layout, spec, sinks, self.device)
+        """Write `k` and `v`, if given, to the pool, and attend to it. `scales` are those of an fp8 cache."""
+        backend = self.attention_backend(spec)
+
+        def attend(q: Array, k: Array | None, v: Array | None) -> tuple[Array, Array]:
+            out, written = backend.attend(q, k, v, pool, layout, spec, sinks, self.hardware)
+            if layout.image_ends is not None:
+                out = attend_within_images(out, q, written, layout, spec, sinks, backend.read)
+            return out, written
+
+        if not self.fp8_cache:
+            return attend(q, k, v)
+        # A checkpoint with scales was prepared for rounding to the nearest code, and a latent is a value as well.
+        to_nearest = scales.keys is not None or spec.latent_dim
+        if k is not None:
+            k = fp8.quantize(k, scales.keys) if to_nearest else fp8.quantize_for_queries(k, q)
+        v = None if v is None else fp8.quantize(v, scales.values)
+        out, written = attend(fp8.rescale(q, scales.keys), k, v)
+        return fp8.rescale(out, scales.values), written
+
+    def recur(self, tokens: Tokens, state: State, chunks: Chunks) -> tuple[Values, State]:
+        backend = BACKENDS[self.choice("recurrence").backend].recurrence
+        return recurrence.recur(backend, tokens, state, chunks, self.hardware)
+
+    def route(
+        self,
+        logits: Float[Array, "tokens experts"],
+        selection_bias: Float[Array, " experts"] | None,
+        live: Bool[Array, " tokens"],
+        spec: RoutingSpec,
+    ) -> Routing:
+        backend = BACKENDS[self.choice("experts").backend].routing
+        return backend.route(logits, selection_bias, live, spec, self.hardware)
 
     def experts(
         self,
@@ -74,31 +156,5 @@ class Kernels:
         weights: ExpertWeights,
         activation: Activation,
     ) -> Float[Array, "tokens hidden"]:
-        """Sum the gated outputs of the chosen experts. A number that is no local expert's costs and adds nothing."""
-        return self._backend("experts", weights).experts(x, chosen, gates, weights, activation, self.device)
-
-    @property
-    def _has_tuned_kernels(self) -> bool:
-        return self.platform == "tpu" or (self.platform == "gpu" and _is_ampere_or_later(self.device))
-
-    def _backend(self, op: str, *shapes: Any) -> ModuleType:
-        """The tuned module for `op` if it takes these shapes, or else the XLA one."""
-        name = self.platform if self.platform in ("gpu", "tpu") else "xla"
-        module = importlib.import_module(f"{__name__}.{op}.{name}")
-        reason = module.unsupported(*shapes)
-        if name == "gpu" and not _is_ampere_or_later(self.device):
-            reason = f"the kernel needs an NVIDIA card from Ampere on, not {self.device.device_kind}"
-        if reason is None:
-            return module
-        _warn_once(f"{op} runs on the slower XLA path: {reason}")
-        return importlib.import_module(f"{__name__}.{op}.xla")
-
-
-def _is_ampere_or_later(device: Any) -> bool:
-    major = str(getattr(device, "compute_capability", "8.0")).split(".")[0]  # a device that is absent may not say
-    return major.isdigit() and int(major) >= 8
-
-
-@cache
-def _warn_once(message: str) -> None:
-    log.warning(message)
+        backend = BACKENDS[self.choice("experts").backend].experts
+        return backend.experts(x, chosen, gates, weights, activation, self.hardware)

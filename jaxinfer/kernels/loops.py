@@ -1,11 +1,14 @@
 """Loops in the forms that XLA's CPU compiler makes fast."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
+
+State = TypeVar("State")
 
 _HARMFUL_PASSES = (
     "tree_reduction_rewriter",  # cuts a sum off from the slicing, widening and multiplying that feed it
@@ -24,8 +27,14 @@ CPU_MATMUL_OPTIONS = {
 }
 """For programs that use `sums_in_one_loop`, which is vectorised only if additions may be reordered."""
 
+IN_BOUNDS: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+"""For a gather or a scatter that need not check its indices."""
 
-def for_each(wanted: Bool[Array, " count"], body: Callable[[Array, Array], Array], out: Array) -> Array:
+INTERPRETER_OPTIONS = {"xla_cpu_copy_insertion_use_region_analysis": True}
+"""Pallas's interpreter writes every block back, and XLA would otherwise copy a whole stack of experts for each."""
+
+
+def for_each(wanted: Bool[Array, " count"], body: Callable[[Array, State], State], out: State) -> State:
     """Run `body(index, out)` where `wanted`. A branch within a loop over all would not be spread over threads."""
     indices = (jnp.cumsum(wanted) <= jnp.arange(len(wanted))[:, None]).sum(axis=1, dtype=jnp.int32)
     return lax.fori_loop(0, wanted.sum(), lambda turn, out: body(indices[turn], out), out)

@@ -1,12 +1,13 @@
 """What the TPU kernels share."""
 
-import jax
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
+
+from jaxinfer.kernels.hardware import Hardware
 
 LANES = 128
 
 
-def in_hbm(array: Array, device: jax.Device) -> Array:
+def in_hbm(array: Array, hardware: Hardware) -> Array:
     """For an operand of which a kernel reads only a part. If it fits on the chip, XLA would first copy it all there."""
-    return array if device.platform == "cpu" else pltpu.with_memory_space_constraint(array, pltpu.HBM)
+    return array if hardware.interpret else pltpu.with_memory_space_constraint(array, pltpu.HBM)

@@ -12,6 +12,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
     "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_new": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,
@@ -42,4 +43,14 @@ class ClampedGlu:
         return (gate * jax.nn.sigmoid(self.alpha * gate) * linear).astype(up.dtype)
 
 
-Gate = Glu | ClampedGlu
+@dataclass(frozen=True)
+class Ungated:
+    """For an MLP that has only an up projection."""
+
+    activation: str
+
+    def __call__(self, up: Array) -> Array:
+        return ACTIVATIONS[self.activation](up.astype(jnp.float32)).astype(up.dtype)
+
+
+Gate = Glu | ClampedGlu | Ungated

@@ -5,15 +5,18 @@ instead, and the value's to the result: the cache holds only the latent and one 
 """
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
-from jaxinfer.kernels.attention.layout import AttentionSpec, Layout
+from jaxinfer.kernels.attention.fp8 import CacheScales
+from jaxinfer.kernels.attention.layout import AttentionSpec
+from jaxinfer.layers.batch import Batch
+from jaxinfer.layers.cache_scales import cache_scale
 from jaxinfer.layers.config import LatentConfig, ModelConfig
 from jaxinfer.layers.linear import Linear
 from jaxinfer.layers.norm import RmsNorm
-from jaxinfer.layers.rope import Rotation
 from jaxinfer.layers.scope import Scope
 from jaxinfer.layers.sharding import Split, arrange
 from jaxinfer.parallel.mesh import MODEL
@@ -41,15 +44,22 @@ class LatentAttention(nnx.Module):
             for part in (rows[..., : latent.plain_dim], rows[..., latent.plain_dim :])
         )
         self.out = Linear.split_inputs(scope / "out", heads.times(latent.value_dim), hidden, config.out_bias)
+        on_every_shard = Split(1, np.zeros((scope.shards.count, 1), int))
+        self.k_scale = cache_scale(scope, "k_scale", on_every_shard)
+        scope.find("v_scale")  # of no use: the values are part of the keys, and have their scale
         self.spec = AttentionSpec(heads.local, 1, rank + config.head_dim, config.attention_scale, latent_dim=rank)
         self.latent = latent
         self.kernels = scope.kernels
 
+    @property
+    def has_cache_scales(self) -> bool:
+        return self.k_scale is not None
+
     def __call__(
-        self, x: Float[Array, "tokens hidden"], pool: Array, layout: Layout, rotation: Rotation
+        self, x: Float[Array, "tokens hidden"], pool: Array, batch: Batch
     ) -> tuple[Float[Array, "tokens hidden"], Array]:
         """This device's term of the output, and the pool with these tokens written to it."""
-        latent, heads = self.latent, self.spec.heads
+        latent, heads, rotation = self.latent, self.spec.heads, batch.rotation
         key_up, value_up = (up[...].reshape(heads, -1, latent.rank) for up in (self.key_up, self.value_up))
 
         q = self.q(x if self.q_down is None or self.q_norm is None else self.q_norm(self.q_down(x)))
@@ -60,6 +70,7 @@ class LatentAttention(nnx.Module):
         k_latent, k_rotary = jnp.split(self.kv_down(x)[:, None], [latent.rank], axis=-1)
         k = jnp.concatenate([self.kv_norm(k_latent), rotation.apply(k_rotary, latent.interleaved)], axis=-1)
 
-        out, pool = self.kernels.attention(q, k, None, pool, layout, self.spec)
+        scale = None if self.k_scale is None else self.k_scale[...]
+        out, pool = self.kernels.attention(q, k, None, pool, batch.layout, self.spec, scales=CacheScales(scale, scale))
         values = jnp.einsum("thr,hvr->thv", out, value_up, precision="highest")
         return self.out(values.reshape(len(x), -1)), pool

@@ -1,26 +1,22 @@
 """A mixture of experts. Every device routes every token, and computes only what falls to its own experts."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jax.sharding import PartitionSpec as P
 from jaxinfer_convert.tensor import Tensor
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
-from jaxinfer.kernels.experts.weights import ExpertWeights
+from jaxinfer.kernels.experts.weights import ExpertWeights, projections
+from jaxinfer.kernels.routing.spec import Routing
 from jaxinfer.layers.config import ExpertsConfig, ModelConfig
+from jaxinfer.layers.linear import Linear
 from jaxinfer.layers.mlp import Mlp
+from jaxinfer.layers.norm import RmsNorm, unit_rms
 from jaxinfer.layers.scope import Scope
 from jaxinfer.layers.sharding import Split, arrange
 from jaxinfer.parallel.mesh import EXPERT, TENSOR, check_ep
-
-
-class Routing(NamedTuple):
-    chosen: Int[Array, "tokens k"]
-    gates: Float[Array, "tokens k"]
 
 
 class Router(nnx.Module):
@@ -33,43 +29,41 @@ class Router(nnx.Module):
             scope.float32(scope.take("selection_bias", config.count)) if config.selection_bias else None
         )
         self.config = config
+        self.kernels = scope.kernels
 
-    def __call__(self, x: Float[Array, "tokens hidden"]) -> Routing:
-        config = self.config
+    def __call__(self, x: Float[Array, "tokens hidden"], live: Bool[Array, " tokens"]) -> Routing:
         logits = _project(x, self.weight)
         if self.bias is not None:
             logits += self.bias[...]
-        scores = jax.nn.sigmoid(logits) if config.scoring == "sigmoid" else jax.nn.softmax(logits)
-        merit = scores if self.selection_bias is None else scores + self.selection_bias[...]
-        if config.top_groups < config.groups:
-            merit = self._keep_best_groups(merit)
-        gates, chosen = lax.top_k(merit, config.top_k)
-        if self.selection_bias is not None:
-            gates = jnp.take_along_axis(scores, chosen, axis=-1)
-        if config.renormalise:
-            gates /= gates.sum(axis=-1, keepdims=True) + config.renormalise_eps
-        return Routing(chosen, gates * config.scale)
+        selection_bias = None if self.selection_bias is None else self.selection_bias[...]
+        return self.kernels.route(logits, selection_bias, live, self.config)
 
-    def _keep_best_groups(self, merit: Float[Array, "tokens experts"]) -> Float[Array, "tokens experts"]:
-        config = self.config
-        groups = merit.reshape(len(merit), config.groups, -1)
-        _, best = lax.top_k(lax.top_k(groups, config.group_top_k)[0].sum(axis=-1), config.top_groups)
-        eligible = (best[:, :, None] == jnp.arange(config.groups)).any(axis=1)
-        return jnp.where(eligible[:, :, None], groups, -jnp.inf).reshape(merit.shape)
+
+class ScaledRouter(Router):
+    """It normalises and scales its own input, and has a learnt scale for each expert's gate."""
+
+    def __init__(self, scope: Scope, hidden_size: int, config: ExpertsConfig, eps: float) -> None:
+        super().__init__(scope, hidden_size, config)
+        self.input_scale = scope.float32(scope.take("input_scale", hidden_size))
+        self.gate_scale = scope.float32(scope.take("gate_scale", config.count))
+        self.eps = eps
+
+    def __call__(self, x: Float[Array, "tokens hidden"], live: Bool[Array, " tokens"]) -> Routing:
+        chosen, gates = super().__call__(unit_rms(x, self.eps) * self.input_scale[...] * x.shape[1] ** -0.5, live)
+        return Routing(chosen, gates * self.gate_scale[...][chosen])
 
 
 class Experts(nnx.Module):
     """The experts are split over the `expert` axis, and each one's width over `tensor`."""
 
     def __init__(self, scope: Scope, config: ModelConfig, experts: ExpertsConfig) -> None:
-        count, hidden, ep, tp = experts.count, config.hidden_size, scope.shards.ep, scope.shards.tp
+        count, ep, tp = experts.count, scope.shards.ep, scope.shards.tp
+        hidden, names = experts.latent_size or config.hidden_size, projections(config.gate)
         check_ep(ep, count)
         width = Split.even(experts.width, tp)
 
         def fused(kind: str, *rest: int) -> Tensor:
-            return arrange(
-                [(scope.take(f"{name}.{kind}", count, width.size, *rest), width) for name in ("gate", "up")], 1
-            )
+            return arrange([(scope.take(f"{name}.{kind}", count, width.size, *rest), width) for name in names], 1)
 
         self.gate_up = scope.param(fused("weight", hidden), "experts", P(EXPERT, TENSOR, None))
         down = arrange([(scope.take("down.weight", count, hidden, width.size), width)], axis=2)
@@ -81,39 +75,71 @@ class Experts(nnx.Module):
             down_bias = scope.float32(once, P(EXPERT, TENSOR))
         self.gate_up_bias, self.down_bias = gate_up_bias, down_bias
         self.local = count // ep
+        self.gates_scale_input = experts.gates_scale_input
         self.gate = config.gate
         self.shards = scope.shards
         self.kernels = scope.kernels
 
-    def __call__(
-        self, x: Float[Array, "tokens hidden"], routing: Routing, live: Bool[Array, " tokens"]
-    ) -> Float[Array, "tokens hidden"]:
+    def __call__(self, x: Float[Array, "tokens hidden"], routing: Routing) -> Float[Array, "tokens hidden"]:
         chosen = routing.chosen
         if self.shards.ep > 1:
-            chosen -= lax.axis_index(EXPERT) * self.local
-        chosen = jnp.where(live[:, None], chosen, -1)  # the kernel skips numbers that are not of a local expert
+            chosen -= lax.axis_index(EXPERT) * self.local  # the kernel skips numbers that are not of a local expert
         biases = (None if bias is None else bias[...] for bias in (self.gate_up_bias, self.down_bias))
         weights = ExpertWeights(self.gate_up.get_value(), self.down.get_value(), *biases)
-        return self.kernels.experts(x, chosen, routing.gates, weights, self.gate)
+        if not self.gates_scale_input:
+            return self.kernels.experts(x, chosen, routing.gates, weights, self.gate)
+        # Each of a token's choices has an input of its own, and so goes through as a token of its own.
+        inputs = (x[:, None] * routing.gates[:, :, None]).astype(x.dtype).reshape(chosen.size, -1)
+        y = self.kernels.experts(inputs, chosen.reshape(-1, 1), jnp.ones((chosen.size, 1)), weights, self.gate)
+        return y.reshape(*chosen.shape, -1).sum(axis=1)
 
 
 class Moe(nnx.Module):
     def __init__(self, scope: Scope, config: ModelConfig, experts: ExpertsConfig) -> None:
         hidden = config.hidden_size
-        self.router = Router(scope / "router", hidden, experts)
+        self.router = (
+            ScaledRouter(scope / "router", hidden, experts, config.norm_eps)
+            if experts.side_by_side
+            else Router(scope / "router", hidden, experts)
+        )
         self.experts = Experts(scope / "experts", config, experts)
+        latent = experts.latent_size
+        self.to_latent = Linear.replicated(scope / "to_latent", hidden, latent, bias=False) if latent else None
+        self.from_latent = Linear.replicated(scope / "from_latent", latent, hidden, bias=False) if latent else None
         self.shared = Mlp(scope / "shared", config, experts.shared_width) if experts.shared_width else None
         self.shared_gate = scope.float32(scope.take("shared_gate.weight", 1, hidden)) if experts.shared_gate else None
 
     def __call__(self, x: Float[Array, "tokens hidden"], live: Bool[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
         """This device's term of the output. The shared MLP's term joins it, so that one all-reduce serves both."""
-        y = self.experts(x, self.router(x), live)
+        y = self.experts(x if self.to_latent is None else self.to_latent(x), self.router(x, live))
+        if self.from_latent is not None:
+            y = self.from_latent(y)
         if self.shared is None:
             return y
         shared = self.shared(x)
         if self.shared_gate is not None:
             shared *= jax.nn.sigmoid(_project(x, self.shared_gate)).astype(shared.dtype)
         return y + shared
+
+
+class SideBySideMoe(Moe):
+    """The experts and the shared MLP are each normalised before and after, so it takes the hidden state as it is."""
+
+    def __init__(self, scope: Scope, config: ModelConfig, experts: ExpertsConfig) -> None:
+        def norm(name: str) -> RmsNorm:
+            return RmsNorm(scope / name, config.hidden_size, config.norm_eps)
+
+        super().__init__(scope, config, experts)
+        self.experts_norm, self.experts_output_norm = norm("experts_norm"), norm("experts_output_norm")
+        self.shared_norm, self.shared_output_norm = norm("shared_norm"), norm("shared_output_norm")
+        self.shards = scope.shards
+
+    def __call__(self, x: Float[Array, "tokens hidden"], live: Bool[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
+        """The whole output, since a norm needs a whole sum. One all-reduce still serves both."""
+        assert self.shared is not None
+        terms = self.experts(self.experts_norm(x), self.router(x, live)), self.shared(self.shared_norm(x))
+        routed, shared = self.shards.sum(jnp.stack(terms))
+        return self.experts_output_norm(routed) + self.shared_output_norm(shared)
 
 
 def _project(x: Float[Array, "tokens hidden"], weight: nnx.Param) -> Float[Array, "tokens outputs"]:

@@ -14,6 +14,19 @@ from jaxinfer.parallel.mesh import MODEL
 Heads = Float[Array, "tokens heads dim"]
 
 
+def unit_rms(x: Float[Array, "... size"], eps: float) -> Float[Array, "... size"]:
+    """RMSNorm without a weight. The result is float32."""
+    y = x.astype(jnp.float32)
+    return y * lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + eps)
+
+
+class NoNorm(nnx.Module):
+    """Where most families have a norm."""
+
+    def __call__(self, x: Array) -> Array:
+        return x
+
+
 class RmsNorm(nnx.Module):
     def __init__(self, scope: Scope, size: int, eps: float, offset: float = 0.0) -> None:
         self.weight = scope.float32(scope.take("weight", size))
@@ -21,8 +34,7 @@ class RmsNorm(nnx.Module):
         self.offset = offset
 
     def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
-        y = x.astype(jnp.float32)
-        y *= lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + self.eps)
+        y = unit_rms(x, self.eps)
         return (y * (self.weight[...] + self.offset if self.offset else self.weight[...])).astype(x.dtype)
 
 

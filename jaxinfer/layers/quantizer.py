@@ -12,7 +12,9 @@ from jaxinfer_convert.tensor import Tensor
 from jaxinfer.errors import InvalidOption
 
 # Routers, norms and the vision tower are small and sensitive. Latent attention uses `kv_up` outside any kernel.
-_PROJECTION = re.compile(r"layers\.\d+\.(attention\.(q|k|v|out|q_down|kv_down)|mlp\.(\w+\.)?(gate|up|down))\.weight")
+_PROJECTION = re.compile(
+    r"layers\.\d+\.((attention|recurrence)\.(q|k|v|z|gate|out|q_down|kv_down)|mlp\.(\w+\.)?(gate|up|down))\.weight"
+)
 
 
 @dataclass(frozen=True)

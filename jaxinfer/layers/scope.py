@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import PartitionSpec
 from jaxinfer_convert.quantized.lazy import as_quantized
 from jaxinfer_convert.quantized.packed import Packed, pack, turn
 from jaxinfer_convert.rules import Weights
-from jaxinfer_convert.tensor import Tensor
+from jaxinfer_convert.tensor import Source, Tensor
 
 from jaxinfer.kernels import Kernels
 from jaxinfer.layers.quantizer import Quantizer
@@ -32,6 +33,7 @@ class Lazy:
     dtype: np.dtype
     spec: PartitionSpec
     role: Role
+    as_bits: bool = False  # held in uint16; `kernels.linear` says why a CPU wants bfloat16 so
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -66,11 +68,14 @@ class Scope:
         tensor = self.weights.take(self.prefix + name, shape)
         return self.quantizer(self.prefix + name, tensor) if self.quantizer else tensor
 
+    def find(self, name: str) -> Source | None:
+        return self.weights.find(self.prefix + name)
+
     def param(self, tensor: Tensor, role: Role, spec: PartitionSpec = REPLICATED) -> nnx.Param:
         """A large weight, held in the engine's type or, if it is quantised, as a `Packed` of lazy parts."""
         if role != "other" and (packed := self._packed(tensor, role, spec)):
             return nnx.Param(packed)
-        return nnx.Param(Lazy(tensor, np.dtype(self.kernels.dtype), spec, role))
+        return nnx.Param(self._lazy(tensor, np.dtype(self.kernels.dtype), spec, role))
 
     def float32(self, tensor: Tensor, spec: PartitionSpec = REPLICATED) -> nnx.Param:
         """A small weight whose precision matters: a norm, a bias or a router."""
@@ -84,7 +89,12 @@ class Scope:
         packed = pack(quantized, cuts[columns])
         if packed.run and role == "table":  # a look-up needs rows that lie whole and in order
             return None
-        if (packed.run or role == "experts") and self.kernels.device is not None and self.kernels.platform == "tpu":
+        backend = self.kernels.choice("experts" if role == "experts" else "matmul").backend
+        if backend == "tpu" and (packed.run or role == "experts"):
             packed, spec = turn(packed, cuts[rows], cuts[columns]), PartitionSpec(*stacks, columns, rows)
         order = packed.order and Lazy(packed.order, packed.order.dtype, PartitionSpec(*stacks, columns), role)
-        return replace(jax.tree.map(lambda part: Lazy(part, part.dtype, spec, role), packed), order=order)
+        return replace(jax.tree.map(lambda part: self._lazy(part, part.dtype, spec, role), packed), order=order)
+
+    def _lazy(self, tensor: Tensor, dtype: np.dtype, spec: PartitionSpec, role: Role) -> Lazy:
+        as_bits = self.kernels.native_cpu and dtype == jnp.bfloat16 and role != "other"
+        return Lazy(tensor, dtype, spec, role, as_bits)

@@ -60,6 +60,20 @@ class Fields:
         kind = "a list of strings"
         return tuple(self._get(key, (), kind, lambda value: type(value) is list and all(type(v) is str for v in value)))
 
+    def layers_of_kind(self, key: str, kind: object, other: object, layers: int) -> frozenset[int]:
+        """From a list that says of each layer whether it is of that kind or of the other."""
+        listed = self.values.get(key)
+        if type(listed) is not list or len(listed) != layers or any(each not in (kind, other) for each in listed):
+            raise self.error(f"{key} must list {other} or {kind} for each of {layers} layers")
+        return frozenset(index for index, each in enumerate(listed) if each == kind)
+
+    def with_values(self, **values: Any) -> "Fields":
+        return Fields({**self.values, **values}, self.path)
+
+    def text_model(self) -> "Fields":
+        """A multimodal model keeps its decoder's values one level down."""
+        return self.section("text_config") if "text_config" in self else self
+
     def section(self, key: str) -> "Fields":
         return Fields(self._get(key, {}, "an object", lambda value: isinstance(value, dict)), self.path)
 

@@ -1,26 +1,38 @@
 """From a folder to the config and the weights that a `Decoder` is built from."""
 
+import logging
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
 from jaxinfer_convert.checkpoint import find_weights, open_checkpoint
-from jaxinfer_convert.files import MANIFEST
+from jaxinfer_convert.files import MANIFEST, CheckpointError, read_manifest
 from jaxinfer_convert.quantized.rounding import ROUNDINGS
-from jaxinfer_convert.quantized.scheme import Scheme
+from jaxinfer_convert.quantized.scheme import Form, Scheme
 from jaxinfer_convert.rules import Weights
 
 from jaxinfer.layers.config import ModelConfig
-from jaxinfer.models.families import FAMILIES, family_of
+from jaxinfer.models import headless, stored_head
+from jaxinfer.models.families import FAMILIES, WITH_TOWERS, family_of
 from jaxinfer.models.fields import Fields
 from jaxinfer.models.quantization import read_scheme, with_quantizer
+
+log = logging.getLogger(__name__)
 
 
 def read_config(folder: str | os.PathLike[str]) -> ModelConfig:
     fields = Fields.read(Path(folder) / "config.json")
-    family = family_of(fields)
-    config = replace(FAMILIES[family].read(fields), family=family, scheme=read_scheme(fields))
+    family = family_of(headless.as_generator(fields))
+    if lacks_tower := FAMILIES[family] in WITH_TOWERS and "vision_config" in fields and _lacks_tower(Path(folder)):
+        fields = fields.with_values(vision_config=None)
+    config = replace(FAMILIES[family].read(fields), family=family, scheme=read_scheme(fields), lacks_tower=lacks_tower)
     _check(config, fields)
+    config = headless.with_own_head(config, fields)
+    if not config.tied and (Path(folder) / "modules.json").exists() and not _has_head(folder, config):
+        config = headless.without_head(config)  # sentence-transformers saves the decoder alone, under any class's name
+    if config.tied and config.generates and _has_own_head(Path(folder), config):
+        config = stored_head.untie(config)
     if (manifest := Path(folder) / MANIFEST).exists() and "quantize" in (rounded := Fields.read(manifest)):
         config = with_quantizer(config, rounded.choice("quantize", ROUNDINGS), rounded.texts("quantize_skip"))
     return config
@@ -33,27 +45,88 @@ def open_weights(folder: str | os.PathLike[str], config: ModelConfig) -> Weights
         from jaxinfer_convert.orbax_folder import open_converted  # only converted folders need TensorStore
 
         return Weights(open_converted(folder), [], str(folder))
-    tensors = open_checkpoint(folder)
-    if config.vision and find_weights(tower := folder / config.vision.folder):
+    tensors = headless.with_prefix(open_checkpoint(folder))
+    if config.vision and config.vision.folder and find_weights(tower := folder / config.vision.folder):
         for name, tensor in open_checkpoint(tower).items():
             path = f"{config.vision.folder}/{name}"
             tensors[path] = replace(tensor, name=path)
     return Weights(tensors, FAMILIES[config.family].rules(config), str(folder), config.scheme)
 
 
+def log_notices(config: ModelConfig, weights: Weights) -> None:
+    """What a user should know of a model that has been built from `weights`."""
+    for notice in config.notices:
+        log.warning(notice)
+    if unused := weights.unused():
+        kinds = list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in unused))
+        listed = ", ".join(kinds[:3]) + (" and others" if len(kinds) > 3 else "")
+        log.info(f"The model, apart from any drafter, leaves {len(unused)} of the stored tensors unread: {listed}.")
+
+
 def abstract_weights(config: ModelConfig) -> Weights:
     """Weights that have shapes and PyTorch paths but no files, for compiling a model without having it."""
     # Configs seldom list the tables and towers that stay float, so only the decoder's layers are taken as quantised.
-    scheme = config.scheme and Scheme(((r"(?!(.*\.)?(language_)?model\.layers\.)", None), *config.scheme.forms))
+    scheme = config.scheme and Scheme(
+        ((r"(?!(.*\.)?(language_model|model|backbone)\.layers\.)", None), *config.scheme.forms)
+    )
     return Weights(None, FAMILIES[config.family].rules(config), config.family, scheme)
+
+
+def smallest_weights(config: ModelConfig) -> Weights:
+    """Abstract weights that take no more memory than those of any checkpoint with this config.
+
+    If the checkpoint is quantised at all, every matrix gets the fewest bits that the config names, and a scale a row.
+    """
+    forms = [(pattern, form) for pattern, form in config.scheme.forms if form] if config.scheme else []
+    if not forms:
+        return abstract_weights(config)
+    transposed = [(pattern, form) for pattern, form in forms if form.storage == "mxfp4"]  # no other form fits these
+    table = (r".*embed_tokens$", Form("packed", 8))  # with fewer bits, a table would be held as floats
+    others = ("", Form("packed", min(form.bits for _, form in forms)))
+    return Weights(None, FAMILIES[config.family].rules(config), config.family, Scheme((*transposed, table, others)))
+
+
+def _has_head(folder: str | os.PathLike[str], config: ModelConfig) -> bool:
+    """False while the weights are not yet downloaded, when only the least that the model needs is of interest."""
+    try:
+        names = open_weights(folder, config).unused()
+    except CheckpointError:
+        return False
+    return any(name.startswith(("lm_head.", "head.weight")) for name in names)
+
+
+def _lacks_tower(folder: Path) -> bool:
+    """As with a fine-tune for text, or a folder that was converted without it. False before the download."""
+    try:
+        names = read_manifest(folder).get("tensors") if (folder / MANIFEST).exists() else open_checkpoint(folder)
+    except CheckpointError:
+        return False
+    return isinstance(names, dict) and not any(re.search("vision|visual", name) for name in names)
+
+
+def _has_own_head(folder: Path, config: ModelConfig) -> bool:
+    """Also false before the download. A file that cannot be opened is reported when the model is built."""
+    try:
+        if (folder / MANIFEST).exists():
+            names = read_manifest(folder).get("tensors")
+            return isinstance(names, dict) and "head.weight" in names
+        untied = open_weights(folder, replace(config, tied=False))
+    except CheckpointError:
+        return False
+    return stored_head.has_own_head(untied, config)
 
 
 def _check(config: ModelConfig, fields: Fields) -> None:
     """Refuse sizes that contradict each other, which no tensor's shape would reveal."""
-    if config.heads % config.kv_heads:
-        raise fields.error(f"{config.kv_heads} key-value heads do not divide {config.heads} attention heads")
-    if config.head_dim % 2 or not config.head_dim:
-        raise fields.error(f"heads of size {config.head_dim} cannot be rotated in pairs")
+    for kv_heads, head_dim in filter(None, [(config.kv_heads, config.head_dim), config.sliding_heads]):
+        if config.heads % kv_heads:
+            raise fields.error(f"{kv_heads} key-value heads do not divide {config.heads} attention heads")
+        if head_dim % 2 or not head_dim:
+            raise fields.error(f"heads of size {head_dim} cannot be rotated in pairs")
+    if len(config.layers_without_attention) == config.layers:
+        raise fields.error("no layer has attention, and only hybrids of recurrence and attention are supported")
+    if (recurrent := config.recurrent) and recurrent.heads % recurrent.key_heads:
+        raise fields.error(f"{recurrent.key_heads} key heads or groups do not divide {recurrent.heads} recurrent heads")
     if experts := config.experts:
         group, rest = divmod(experts.count, experts.groups)
         if rest or experts.top_groups > experts.groups or experts.group_top_k > group:

@@ -8,8 +8,6 @@ from jaxinfer.layers.config import ModelConfig
 from jaxinfer.layers.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 from jaxinfer.models.fields import Fields
 
-_LAYER_TYPES = ("full_attention", "sliding_attention")
-
 
 def rope_fields(fields: Fields) -> Fields:
     """Gather RoPE's settings in one place, as transformers 5 does. A `rope_scaling` added by hand wins."""
@@ -22,13 +20,20 @@ def rope_fields(fields: Fields) -> Fields:
     return Fields(values, fields.path)
 
 
-def read_rope(fields: Fields, dim: int) -> Rope:
+def read_rope(fields: Fields, head_dim: int, partial: bool = False) -> Rope:
+    """`partial` is for the families whose RoPE may cover only the start of a head."""
     rope = rope_fields(fields)
-    if rope.number("partial_rotary_factor", 1.0) != 1:
-        raise rope.error("partial_rotary_factor is not supported; RoPE must cover the whole head")
+    share = rope.number("partial_rotary_factor", 1.0)
+    if share != 1 and not partial:
+        raise rope.error("partial_rotary_factor is not supported in this family, whose RoPE covers the whole head")
+    dim = int(head_dim * share)
+    if share != 1 and (dim % 2 or not 0 < dim <= head_dim):
+        raise rope.error(f"partial_rotary_factor is {share}, which is no whole number of pairs in heads of {head_dim}")
     theta = rope.number("rope_theta", 10000.0)
-    kind = rope.choice("rope_type", ("default", "linear", "llama3", "yarn"), "default")
-    if kind == "default":
+    kind = rope.choice("rope_type", ("default", "dynamic", "linear", "llama3", "yarn"), "default")
+    if "alpha" in rope:
+        raise rope.error("RoPE with an alpha is not supported")
+    if kind in ("default", "dynamic"):
         return Rope(dim, theta)
     if kind == "linear":
         return Rope(dim, theta, LinearScaling(rope.number("factor")))
@@ -44,17 +49,28 @@ def read_rope(fields: Fields, dim: int) -> Rope:
     return Rope(dim, theta, scaling, rope.number("attention_factor", magnitude))
 
 
+def rope_notices(fields: Fields, max_positions: int) -> tuple[str, ...]:
+    """Past the trained length, dynamic RoPE changes with every token, which would outdate the cached keys."""
+    notice = f"Dynamic RoPE equals plain RoPE for the {max_positions} trained positions, so the context stops there."
+    return (notice,) if rope_fields(fields).values.get("rope_type") == "dynamic" else ()
+
+
 def yarn_gain(factor: float, strength: float) -> float:
     """A stretched context flattens attention, and YaRN sharpens it again by growing queries and keys this much."""
     return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
+def read_layers_without_rope(fields: Fields, layers: int) -> frozenset[int]:
+    """In spite of its name, `no_rope_layers` has a 1 for each layer that does have RoPE."""
+    if fields.numbers("no_rope_layers"):
+        return fields.layers_of_kind("no_rope_layers", 0, 1, layers)
+    interval = fields.size("no_rope_layer_interval", 4)
+    return frozenset(range(interval - 1, layers, interval))
+
+
 def with_window(config: ModelConfig, fields: Fields, layers: Iterable[int]) -> ModelConfig:
     """Give `sliding_window` to `layers`, or to those that `layer_types` lists, if there is such a list."""
     if "layer_types" in fields:
-        types = fields.values["layer_types"]
-        if type(types) is not list or len(types) != config.layers or any(kind not in _LAYER_TYPES for kind in types):
-            raise fields.error(f"layer_types must list {' or '.join(_LAYER_TYPES)} for each of {config.layers} layers")
-        layers = (index for index, kind in enumerate(types) if kind == "sliding_attention")
+        layers = fields.layers_of_kind("layer_types", "sliding_attention", "full_attention", config.layers)
     window, sliding = fields.count("sliding_window"), frozenset(layers)
     return replace(config, window=window, sliding_layers=sliding) if window and sliding else config

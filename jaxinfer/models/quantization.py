@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from jaxinfer_convert.quantized.scheme import Form, Layout, Scheme
+from jaxinfer_convert.quantized.scheme import Form, Scheme, StorageFormat
 
 from jaxinfer.errors import InvalidOption
 from jaxinfer.layers.config import ModelConfig
@@ -15,11 +15,19 @@ from jaxinfer.models.fields import Fields
 Forms = list[tuple[str, Form | None]]
 
 _ANY = ""  # the pattern that fits every module
-_LAYOUTS: dict[str, Layout] = {
+_STORAGE_FORMATS: dict[str, StorageFormat] = {
     "float-quantized": "plain",
     "int-quantized": "plain",
     "naive-quantized": "plain",
     "pack-quantized": "packed",
+}
+_PACKINGS: dict[str, StorageFormat] = {
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:gptq": "gptq",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round": "gptq_v2",
+    "auto_round:auto_awq": "awq",
+    "auto_round:awq": "awq",
 }
 
 
@@ -37,6 +45,8 @@ def read_scheme(config: Fields) -> Scheme | None:
     old = config.path.with_name("quantize_config.json")
     if "quantization_config" in config:
         fields = config.section("quantization_config")
+    elif "quantization_config" in config.text_model():
+        fields = config.text_model().section("quantization_config")
     elif old.exists():
         fields = Fields.read(old).with_defaults(quant_method="gptq")
     else:
@@ -49,7 +59,7 @@ def read_scheme(config: Fields) -> Scheme | None:
 
 
 def _fp8(fields: Fields) -> Forms:
-    fields.choice("fmt", ("e4m3",), "e4m3")
+    fields.choice("fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
     form = Form("plain", 8, floating=True)
     return [
         *_skipped(fields),
@@ -87,6 +97,31 @@ def _gptq(fields: Fields) -> Forms:
     return [*forms, (_ANY, form(fields))]
 
 
+def _auto_round(fields: Fields) -> Forms:
+    """AutoRound chooses the codes, and stores them as another library does. `extra_config` has the exceptions."""
+    storage = _PACKINGS[fields.choice("packing_format", _PACKINGS, "auto_round:auto_gptq")]
+    for key in ("rotation_config", "hadamard_config"):
+        if fields.values.get(key):
+            raise fields.error(f"quantization_config has a {key}, which is not supported")
+
+    def form(overrides: Fields) -> Form | None:
+        merged = overrides.with_defaults(**fields.values)
+        if merged.size("bits") >= 16:
+            return None
+        merged.choice("data_type", ("int",), "int")
+        bits = _bits(merged, "bits", *((4,) if storage == "awq" else (2, 3, 4, 8)))
+        symmetric = storage != "awq" and merged.flag("sym", True)
+        return Form(storage, bits, symmetric=symmetric, columns=_group_size(merged))
+
+    extra = fields.section("extra_config")
+    keys = sorted(extra.values, key=lambda key: not re.fullmatch(r"[\w.]+", key))  # a name goes before an expression
+    return [
+        *((rf".*(?:{key})(\.|$)", form(extra.section(key))) for key in keys),
+        ("lm_head$", None),
+        (_ANY, form(fields)),
+    ]
+
+
 def _compressed_tensors(fields: Fields) -> Forms:
     for key in ("transform_config", "sparsity_config"):
         if fields.section(key).values and fields.section(key).values.get("format") != "dense":
@@ -94,9 +129,9 @@ def _compressed_tensors(fields: Fields) -> Forms:
     groups, targets = fields.section("config_groups"), []
     for group in map(groups.section, groups.values):
         if "weights" in group:
-            layout = _LAYOUTS[(group if "format" in group else fields).choice("format", _LAYOUTS)]
+            storage = _STORAGE_FORMATS[(group if "format" in group else fields).choice("format", _STORAGE_FORMATS)]
             targets += [
-                (target, _compressed_form(group.section("weights"), layout)) for target in group.texts("targets")
+                (target, _compressed_form(group.section("weights"), storage)) for target in group.texts("targets")
             ]
 
     def pattern(target: str) -> str:
@@ -109,10 +144,10 @@ def _compressed_tensors(fields: Fields) -> Forms:
     return ignored + [(pattern(target), form) for target, form in targets]
 
 
-def _compressed_form(weights: Fields, layout: Layout) -> Form:
-    floating = weights.choice("type", ("int",) if layout == "packed" else ("int", "float"), "int") == "float"
+def _compressed_form(weights: Fields, storage: StorageFormat) -> Form:
+    floating = weights.choice("type", ("int",) if storage == "packed" else ("int", "float"), "int") == "float"
     bits = _bits(weights.with_defaults(num_bits=8), "num_bits", *((8,) if floating else (2, 4, 8)))
-    form = Form(layout, bits, floating, symmetric=weights.flag("symmetric", True))
+    form = Form(storage, bits, floating, symmetric=weights.flag("symmetric", True))
     strategy = weights.choice(
         "strategy", ("tensor", "channel", "group", "block"), "group" if "group_size" in weights else "tensor"
     )
@@ -127,6 +162,7 @@ _METHODS: dict[str, Callable[[Fields], Forms]] = {
     "gptq": _gptq,
     "awq": _awq,
     "mxfp4": _mxfp4,
+    "auto-round": _auto_round,
 }
 
 

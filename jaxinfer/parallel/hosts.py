@@ -2,13 +2,19 @@
 
 Commands go host to host, since a broadcast between devices would queue behind the running step. A message is a JSON
 header and the bytes of its arrays, so nothing received is ever unpickled.
+
+Processes are numbered as the job numbers them: by `--process-id`, Slurm's task or the TPU worker. JAX runs its
+coordinator in process 0, so that is a host which all the others can reach. `jax.process_index()` would not do: on a TPU
+pod it follows the chips' topology.
 """
 
 import hmac
 import ipaddress
 import json
+import logging
 import secrets
 import socket
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -17,13 +23,15 @@ from typing import Any
 import jax
 import numpy as np
 import zmq
-from jax._src.distributed import global_state  # the only place that says which coordinator was detected
+from jax._src.distributed import global_state  # the only place that says what JAX detected
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from jaxinfer.errors import InvalidOption
+from jaxinfer.errors import EngineError, InvalidOption
 from jaxinfer.parallel.mesh import DATA, MODEL
 from jaxinfer.parallel.options import ClusterOptions
+
+log = logging.getLogger(__name__)
 
 SILENCE_SECONDS = 20  # after which a host counts as dead, and JAX aborts the others
 GREETING_SECONDS = 120
@@ -38,12 +46,13 @@ def join(options: ClusterOptions) -> "Leader | Follower":
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     explicit: dict[str, Any] = {}
     if options.coordinator:
+        _resolve(options.coordinator)  # JAX would try a misspelt name for five minutes
         explicit = {
             "coordinator_address": options.coordinator,
             "num_processes": options.num_processes,
             "process_id": options.process_id,
             "cluster_detection_method": None if options.distributed else "deactivate",
-            "coordinator_bind_address": options.coordinator if _resolve(options.coordinator).is_loopback else None,
+            "coordinator_bind_address": options.coordinator if _names_loopback(options.coordinator) else None,
         }
     try:
         jax.distributed.initialize(
@@ -52,8 +61,24 @@ def join(options: ClusterOptions) -> "Leader | Follower":
     except ValueError as error:
         message = f"found no TPU pod or Slurm job ({error}); give --coordinator, --num-processes and --process-id"
         raise InvalidOption(message) from error
-    address = _resolve(str(global_state.coordinator_address))
-    return Leader(address) if jax.process_index() == 0 else Follower(address)
+    _compile_together()
+    coordinator, process_id = str(global_state.coordinator_address), global_state.process_id
+    address = _resolve(coordinator)
+    if process_id == 0:
+        return Leader(address, one_machine=_names_loopback(coordinator))
+    log.info("This is process %d; process 0 runs on %s", process_id, _host(coordinator))
+    return Follower(address, process_id)
+
+
+def _compile_together() -> None:
+    """GPU processes each tune a share of a program's kernels, and wait for the other shares in mid-compilation.
+
+    A process that finds the program in the cache never sends its share, and only process 0 writes the cache. Tuning
+    apart is no way out: the processes could choose differently, order their collectives differently, and deadlock.
+    """
+    if jax.process_count() > 1 and jax.default_backend() == "gpu":
+        jax.config.update("jax_enable_compilation_cache", False)  # JAX reads this once, at its first compilation
+        log.info("The compilation cache is off, since GPU processes must all compile each program together")
 
 
 def meet(mesh: Mesh) -> None:
@@ -64,12 +89,13 @@ def meet(mesh: Mesh) -> None:
 
 
 class Leader:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, one_machine: bool) -> None:
         self._socket = _socket(zmq.ROUTER, address)
+        self._sending = threading.RLock()  # a signal can make the main thread close while the engine's thread sends
         self._socket.maxmsgsize = REPORT_BYTES
         self._token = secrets.token_bytes(TOKEN_BYTES)
-        port = self._socket.bind_to_random_port(_url(address) if address.is_loopback else "tcp://*")
-        _agree(port, self._token)
+        port = self._socket.bind_to_random_port(_url(address) if one_machine else "tcp://*")
+        _agree(port, self._token, is_leader=True)
         self._peers: list[bytes] = []
         self._socket.rcvtimeo = 1000 * GREETING_SECONDS
         try:
@@ -81,8 +107,11 @@ class Leader:
     def send(self, name: str, arrays: Sequence[np.ndarray | None] = (), **details: Any) -> None:
         shapes = [None if array is None else (array.dtype.str, array.shape) for array in arrays]
         frames = [json.dumps([name, shapes, details]).encode(), *(b"" if a is None else a.tobytes() for a in arrays)]
-        for peer in self._peers:
-            self._socket.send_multipart([peer, *frames], copy=False)
+        with self._sending:
+            if self._socket.closed:
+                raise EngineError("the other hosts have been told to stop")
+            for peer in self._peers:
+                self._socket.send_multipart([peer, *frames], copy=False)
 
     def gather(self) -> list[Any]:
         """One report from each follower, however long that takes. A message without the token is ignored."""
@@ -95,13 +124,15 @@ class Leader:
         return list(reports.values())
 
     def close(self, error: str | None = None) -> None:
-        self.send("stop", error=error)
-        self._socket.context.destroy(linger=5000)
+        with self._sending:
+            self.send("stop", error=error)
+            self._socket.context.destroy(linger=5000)
 
 
 class Follower:
-    def __init__(self, address: Address) -> None:
-        port, self._token = _agree(0, bytes(TOKEN_BYTES))
+    def __init__(self, address: Address, process_id: int) -> None:
+        self.process_id = process_id
+        port, self._token = _agree(0, bytes(TOKEN_BYTES), is_leader=False)
         self._socket = _socket(zmq.DEALER, address)
         self._socket.connect(f"{_url(address)}:{port}")
 
@@ -119,9 +150,9 @@ class Follower:
         self._socket.context.destroy(linger=5000)
 
 
-def _agree(port: int, token: bytes) -> tuple[int, bytes]:
+def _agree(port: int, token: bytes, is_leader: bool) -> tuple[int, bytes]:
     """Process 0's port and token, for everyone."""
-    agreed = multihost_utils.broadcast_one_to_all(np.array([port, *token], np.int32))
+    agreed = multihost_utils.broadcast_one_to_all(np.array([port, *token], np.int32), is_source=is_leader)
     return int(agreed[0]), bytes(agreed[1:].tolist())
 
 
@@ -136,8 +167,21 @@ def _url(address: Address) -> str:
     return f"tcp://[{address}]" if address.version == 6 else f"tcp://{address}"
 
 
+def _host(coordinator: str) -> str:
+    return coordinator.rpartition(":")[0].strip("[]")
+
+
+def _names_loopback(coordinator: str) -> bool:
+    """As written, not as resolved: Debian and Ubuntu resolve a host's own name to 127.0.1.1."""
+    host = _host(coordinator)
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
 def _resolve(coordinator: str) -> Address:
-    host = coordinator.rpartition(":")[0].strip("[]")
+    host = _host(coordinator)
     with suppress(ValueError):
         return ipaddress.ip_address(host)
     try:

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import Protocol
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxinfer.engine.options import EngineOptions
 from jaxinfer.errors import InvalidOption
 
 DATA, EXPERT, TENSOR = "data", "expert", "tensor"
@@ -15,11 +15,22 @@ MODEL = (EXPERT, TENSOR)
 """The axes that one copy of the model spans. Heads, MLP width and vocabulary split over both."""
 
 
+class MeshOptions(Protocol):
+    """The sizes of the axes that the user asked for, as in the engine's options. None leaves one open."""
+
+    @property
+    def dp(self) -> int | None: ...
+    @property
+    def ep(self) -> int | None: ...
+    @property
+    def tp(self) -> int | None: ...
+
+
 def make_mesh(devices: Sequence[jax.Device], dp: int = 1, ep: int = 1, tp: int = 1) -> Mesh:
     return Mesh(np.array(devices[: dp * ep * tp]).reshape(dp, ep, tp), (DATA, EXPERT, TENSOR))
 
 
-def candidate_meshes(devices: Sequence[jax.Device], options: EngineOptions, experts: int, kv_heads: int) -> list[Mesh]:
+def candidate_meshes(devices: Sequence[jax.Device], options: MeshOptions, experts: int, kv_heads: int) -> list[Mesh]:
     """The meshes that `options` allow, best first.
 
     A copy of the model should span as many devices as divide its KV heads, since more would only repeat the cache.

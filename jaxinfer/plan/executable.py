@@ -9,11 +9,8 @@ from typing import NamedTuple
 import jax
 
 COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "ragged-all-to-all", "collective-permute")
-LARGE = 2**19  # elements; arguments below this are norms, biases and routers
 
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(?:, (.*))?$")
-# These only rename an array, or are a TPU's prefetch of it into on-chip memory, which replaces the later read.
-_VIEWS = ("bitcast", "copy-start", "copy-done", "slice-start", "slice-done", "async-start", "async-done")
 
 
 class Instruction(NamedTuple):
@@ -34,17 +31,6 @@ class Instruction(NamedTuple):
         """Where in the JAX program it comes from: an argument's path, or a stack of function names."""
         found = re.search(r'op_name="([^"]*)"', self.attributes)
         return found[1].replace("\\", "") if found else ""
-
-    @property
-    def is_kernel(self) -> bool:
-        return re.search(r'target="(tpu_custom_call|\S*triton)', self.attributes) is not None
-
-
-class Launch(NamedTuple):
-    """One call of a Pallas kernel."""
-
-    name: str
-    blocks: int | None  # in its grid, on a GPU
 
 
 @dataclass(frozen=True)
@@ -69,43 +55,7 @@ class Executable:
     def collectives(self) -> Counter[str]:
         return Counter(op for each in self.instructions if (op := each.op.removesuffix("-start")) in COLLECTIVES)
 
-    @property
-    def launches(self) -> list[Launch]:
-        return [Launch(_kernel_name(call), _blocks(call)) for call in self.instructions if call.is_kernel]
-
-    def copies_of(self, argument: str) -> list[str]:
-        """Each place where a large array of this argument is copied, transposed, converted, padded or gathered.
-
-        All of those show as an instruction that reads the array and writes at least as many elements. XLA's own
-        matmul does too once its batch is as long as the weight is wide, so ask this of a decode step.
-        """
-        origins = {
-            each.name: each
-            for each in self.entry
-            if each.op == "parameter" and each.source.startswith(argument) and each.size >= LARGE
-        }
-        if not origins:
-            raise ValueError(f"the program has no large argument named {argument!r}")
-        copies = []
-        for each in self.entry:
-            for origin in (origins[name] for name in each.operands if name in origins):
-                if each.op in _VIEWS or 'target="ConcatBitcast"' in each.attributes:
-                    origins[each.name] = origin
-                elif each.size >= origin.size and each.op != "tuple" and not each.is_kernel:
-                    copies.append(f"{origin.source}: {each.op} to {each.shape}")
-        return copies
-
 
 def _parse(text: str) -> tuple[Instruction, ...]:
     matches = filter(None, map(_INSTRUCTION.match, text.split("\n")))
     return tuple(Instruction(m[1], m[2], m[3], tuple(re.findall(r"%([\w.-]+)", m[4])), m[5] or "") for m in matches)
-
-
-def _kernel_name(call: Instruction) -> str:
-    """The innermost named scope, as in `.../paged_attention/pallas_call` or `.../jit(gmm)/pallas_call`."""
-    return re.findall(r"\w+", call.source.removesuffix("pallas_call"))[-1]
-
-
-def _blocks(call: Instruction) -> int | None:
-    sides = re.findall(r"grid_[xyz] = (\d+)", call.attributes)
-    return math.prod(map(int, sides)) if sides else None

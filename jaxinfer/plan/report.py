@@ -20,8 +20,12 @@ class Plan:
     temp_bytes_per_device: int = 0  # in a decode step of one sequence
     prefill_temp_bytes_per_device: int = 0  # in the longest step
     cache_bytes_per_device: int = 0
+    state_bytes_per_device: int = 0  # of recurrent layers: a state for each sequence, and for each snapshot
+    max_num_seqs: int = 0
+    snapshots: int = 0
     kv_cache_tokens: int = 0  # for each copy of the model
     max_model_len: int = 0
+    full_length_sequences: int = 0  # of `max_model_len` tokens, that one copy's cache holds at once
     collectives: dict[str, int]  # how many of each in a decode step, up to the logits
 
     reason: str | None = None  # why it does not fit
@@ -38,10 +42,14 @@ class Plan:
         }
         if self.fits:
             decode, prefill = self.temp_bytes_per_device, self.prefill_temp_bytes_per_device
+            rows["  cache"] = _gb(self.cache_bytes_per_device)
+            if self.state_bytes_per_device:
+                holders = f"{self.max_num_seqs:,} sequences and {self.snapshots:,} snapshots"
+                rows["  states"] = f"{_gb(self.state_bytes_per_device)}, for {holders}"
             rows |= {
-                "  cache": _gb(self.cache_bytes_per_device),
                 "  temporaries": f"{decode / 1e6:.1f} MB in decode, {prefill / 1e6:.1f} MB in prefill",
                 "cache": f"{self.kv_cache_tokens:,} tokens for each copy, up to {self.max_model_len:,} a sequence",
+                "  at full length": f"{self.full_length_sequences:,} sequences at once",
                 "kernels": ", ".join(f"{op}: {backend}" for op, backend in self.kernels.items()),
                 "collectives": ", ".join(f"{count} {name}" for name, count in self.collectives.items()) or "none",
                 "decode step": f"at least {self.decode_floor_ms:.2f} ms (a bound from bandwidth, not a measurement)",

@@ -8,7 +8,7 @@ from typing import Any
 
 from jax.experimental import topologies
 
-from jaxinfer.engine.blueprint import GPU_MEMORY_SHARE
+from jaxinfer.engine.config import GPU_MEMORY_SHARE
 from jaxinfer.errors import InvalidOption
 
 GIB = 2**30
@@ -54,6 +54,7 @@ class Target:
     name: str
     chip: Tpu | Gpu
     topology: str
+    memory_fraction: float | None = None
 
     @property
     def count(self) -> int:
@@ -62,14 +63,15 @@ class Target:
     @property
     def memory(self) -> int:
         """The bytes that an engine finds free on each device."""
-        return int(self.chip.memory * (GPU_MEMORY_SHARE if isinstance(self.chip, Gpu) else 1))
+        default = GPU_MEMORY_SHARE if isinstance(self.chip, Gpu) else 1
+        return int(self.chip.memory * (self.memory_fraction or default))
 
     def devices(self) -> list[Any]:
         """Devices that programs can be compiled for, but not run on."""
         _keep_libtpu_offline()  # whatever the target: JAX loads libtpu, if it is installed, when it first seeks devices
         extra = "tpu" if isinstance(self.chip, Tpu) else "cuda"
         if not any(map(find_spec, COMPILERS[extra])):
-            raise InvalidOption(f"planning for {self.name} needs its compiler: pip install 'jaxinfer[{extra}]'")
+            raise InvalidOption(f"planning for {self.name} needs its compiler: pip install '.[{extra}]' in the clone")
         if isinstance(self.chip, Gpu):
             config = _describe(self.chip)
             return topologies.get_topology_desc(platform="cuda", target_config=config, topology=self.topology).devices

@@ -11,6 +11,7 @@ from jaxinfer.sampling.vocabulary import Vocabulary
 if TYPE_CHECKING:
     from jaxinfer.sampling.breakers import Breakers
     from jaxinfer.sampling.repeats import dry
+    from jaxinfer.sampling.selection import ABSENT, NAN, NOTHING_LIVE, OK, LogitsFunction, Sampled
     from jaxinfer.sampling.settings import Settings, blank, prepare
     from jaxinfer.sampling.stages import (
         adaptive_p,
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
         temperature,
     )
     from jaxinfer.sampling.state import State, admit, initial_state
-    from jaxinfer.sampling.step import NAN, NOTHING_LIVE, OK, LogitsFunction, Sampled, sample
     from jaxinfer.sampling.truncation import (
         min_p,
         mirostat_1,
@@ -43,14 +43,14 @@ __all__ = [  # noqa: RUF022
 ]  # fmt: skip
 
 _FOR_THE_ENGINE = (  # the whole sampler, for a batch of rows with settings of their own; not public
-    "Settings", "prepare", "blank", "State", "initial_state", "admit", "sample", "Sampled", "LogitsFunction",
-    "OK", "NAN", "NOTHING_LIVE",
+    "Settings", "prepare", "blank", "State", "initial_state", "admit", "Sampled", "LogitsFunction",
+    "OK", "NAN", "NOTHING_LIVE", "ABSENT",
 )  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__ or name in _FOR_THE_ENGINE:
-        for module in ("settings", "stages", "truncation", "repeats", "state", "step"):
+        for module in ("settings", "stages", "truncation", "repeats", "state", "selection"):
             if name in (members := vars(import_module(f"{__name__}.{module}"))):
                 return members[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -25,6 +25,8 @@ MAX_STAGES = 32
 MAX_BREAKERS = 64
 MAX_STOP_STRINGS = 64
 MAX_STOP_BYTES = 1024
+MAX_WORDS = 4096
+MAX_WORD_BYTES = 256
 FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least number that rounds to infinity
 
 
@@ -104,6 +106,20 @@ def token_ids(value: Any) -> tuple[int, ...]:
     if not (_is_list(value) or isinstance(value, set | frozenset)) or not all(_is_integer(t) and t >= 0 for t in value):
         raise ValueError("be a list of token ids")
     return tuple(map(int, value))
+
+
+def some_token_ids(value: Any) -> tuple[int, ...]:
+    if not (ids := token_ids(value)):
+        raise ValueError("hold at least one token id")
+    return ids
+
+
+def words(value: Any) -> tuple[str, ...]:
+    if not _is_list(value) or len(value) > MAX_WORDS:
+        raise ValueError(f"be a list of at most {MAX_WORDS} strings")
+    if not all(_is_text(text) and 0 < len(text.encode()) <= MAX_WORD_BYTES for text in value):
+        raise ValueError(f"hold strings of 1 to {MAX_WORD_BYTES} bytes of valid UTF-8")
+    return tuple(value)
 
 
 def stop_strings(value: Any) -> tuple[str, ...]:

@@ -47,6 +47,14 @@ class SamplingParams:
     logprobs: int | None = _field(
         None, integer(0, MAX_LOGPROBS), "Report each token's logprob, and this many alternatives.", flags=None
     )
+    prompt_logprobs: int | None = _field(
+        None, integer(0, MAX_LOGPROBS), "Report each prompt token's logprob, and this many alternatives.", flags=None
+    )
+    stop_regex: tuple[str, ...] = _field((), checks.stop_strings, "Patterns whose match ends the output.", flags=None)
+    bad_words: tuple[str, ...] = _field((), checks.words, "Words that the output may not hold.", flags=None)
+    allowed_token_ids: tuple[int, ...] | None = _field(
+        None, checks.some_token_ids, "The only tokens that may be drawn.", flags=None
+    )
     min_tokens: int = _field(0, integer(0), "Tokens to generate before any stop token may come.", "min_new_tokens")
     ignore_eos: bool = _field(False, boolean, "Carry on after the model's end tokens.")
     seed: int | None = _field(None, checks.seed, "Makes the draws repeatable. Unset or -1: random.", flags="-s")

@@ -1,10 +1,11 @@
 """Exact answers about rank order (descending score, ties to the lower id) without sorting the vocabulary."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt
 
 from jaxinfer.sampling.settings import SHORTLIST
 
@@ -41,10 +42,16 @@ def best(scores: Float[Array, "... vocab"], last: bool = False) -> Int[Array, ".
     return block * 128 + argmax(pick_blocks(blocks, block[..., None])[..., 0, :])
 
 
-def shortlist(scores: Float[Array, "... vocab"], k: int) -> tuple[Float[Array, "... k"], Int[Array, "... k"]]:
-    """The first `k` scores in rank order, and their ids. They lie in the `k` blocks whose maxima rank first."""
+def shortlist(
+    scores: Float[Array, "... vocab"], k: int, rescale: Callable[[Array], Array] | None = None
+) -> tuple[Float[Array, "... k"], Int[Array, "... k"]]:
+    """The first `k` scores in rank order, and their ids. They lie in the `k` blocks whose maxima rank first.
+
+    The answer is that for `rescale(scores)`, though few are rescaled. It may make ties, but never reverse an order.
+    """
 
     def top_k(values: Array) -> tuple[Array, Array]:
+        values = rescale(values) if rescale else values
         values = jnp.where(values == 0, 0, values)  # or -0.0 would rank after 0.0
         # Without the barrier XLA merges a later slice into this, no longer sees a top-k, and sorts.
         # One barrier for the pair would abort the compiler on a mesh of several devices.
@@ -56,6 +63,17 @@ def shortlist(scores: Float[Array, "... vocab"], k: int) -> tuple[Float[Array, "
     values, places = top_k(pick_blocks(blocks, chosen).reshape(*scores.shape[:-1], -1))
     block, offset = lax.div(places, jnp.int32(BLOCK)), places & (BLOCK - 1)
     return values, jnp.take_along_axis(chosen, block, -1, mode="promise_in_bounds") * BLOCK + offset
+
+
+def running_total(values: Float[Array, "... n"]) -> Float[Array, "... n"]:
+    """For a short axis. On a GPU this is one plain kernel, where `cumsum` is several."""
+    return jnp.where(jnp.tri(values.shape[-1], dtype=bool), values[..., None, :], 0).sum(-1)
+
+
+def as_score(key: UInt[Array, "..."]) -> Float[Array, "..."]:
+    """The float that a key stands for. Keys are in the same order as their floats, so a search can fix bit by bit."""
+    sign = jnp.uint32(1 << 31)
+    return lax.bitcast_convert_type(jnp.where(key >= sign, key ^ sign, ~key), jnp.float32)
 
 
 class Place(NamedTuple):
@@ -76,12 +94,10 @@ def prefix_end(
     top: Float[Array, " rows"],
     count: Float[Array, " rows"],
     mass: Float[Array, " rows"],
-    among: Float[Array, " rows"],
 ) -> Place:
     """Where the shortest prefix in order of `scores` ends that has `count` tokens and `mass`, and is not empty.
 
-    A token weighs exp(logit - top). If `among` is not 0, `mass` is a fraction of what that many of the shortlist weigh.
-    Whether the shortlist or the search answers for a row depends on that row alone.
+    A token weighs exp(logit - top). Whether the shortlist or the search answers for a row depends on that row alone.
     """
     rows = len(scores)
     values, ids = shortlist(scores, SHORTLIST)
@@ -89,9 +105,7 @@ def prefix_end(
     ranks = jnp.arange(ids.shape[-1])
 
     # Each row asks two questions, of count and of mass. From here on they lie along one axis, the counts first.
-    running = jnp.matmul(weights, ranks[:, None] <= ranks, precision="highest")  # compiles faster than cumsum
-    whole = jnp.where(among > 0, pick(running, jnp.maximum(among.astype(jnp.int32) - 1, 0)), 1)
-    goals = jnp.concatenate([count, mass * whole])
+    running, goals = running_total(weights), jnp.concatenate([count, mass])
     rank = (jnp.concatenate([jnp.broadcast_to(ranks + 1.0, ids.shape), running]) < goals[:, None]).sum(-1)
     values, ids = jnp.tile(values, (2, 1)), jnp.tile(ids, (2, 1))
     unanswered = (rank > ranks[-1]) & (values[:, -1] > -jnp.inf)
@@ -119,10 +133,6 @@ def _search(scores: Float[Array, "n vocab"], weights: Float[Array, "n vocab"], g
 
     def reaches(members: Array) -> Array:
         return jnp.where(members, weights, 0).sum(-1) >= goal
-
-    def as_score(key: Array) -> Array:  # unsigned keys are in the order of the floats that they stand for
-        sign = jnp.uint32(1 << 31)
-        return lax.bitcast_convert_type(jnp.where(key >= sign, key ^ sign, ~key), jnp.float32)
 
     def fix_bit(bit: Array, key: Array) -> Array:
         trial = key | (jnp.uint32(1 << 31) >> bit.astype(jnp.uint32))

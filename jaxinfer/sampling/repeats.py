@@ -20,7 +20,7 @@ STRIDE = 8  # tokens of a match compared together
 PATTERNS = 16  # breaker patterns compared together
 LOG_FLOAT_MAX = 88.7228391
 
-Reader = Callable[[Array, int], Int[Array, "rows size"]]
+Lookback = Callable[[Array, int], Int[Array, "rows size"]]
 """Gives the tokens of `size` ages from a first, and -1 outside the window."""
 
 
@@ -99,16 +99,16 @@ def _lookup(table: Array, slots: Int[Array, " rows"], index: Int[Array, "rows n"
     return table.at[slots[:, None], index].get(mode="clip", wrap_negative_indices=False)
 
 
-def _match_lengths(read: Reader, first: Array, cap: Int[Array, " rows"]) -> Int[Array, "rows chunk"]:
+def _match_lengths(read: Lookback, first: Array, cap: Int[Array, " rows"]) -> Int[Array, "rows chunk"]:
     """For each age from `first`, how many tokens going back from there equal those going back from the newest."""
 
     def extend(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         done, matched = carry
         newest, earlier = read(done, STRIDE), read(first + done, CHUNK + STRIDE)
         unbroken = matched == done
-        for step in range(STRIDE):
-            theirs = earlier[:, step : step + CHUNK]
-            unbroken &= (theirs == newest[:, step, None]) & (theirs >= 0)
+        for offset in range(STRIDE):
+            theirs = earlier[:, offset : offset + CHUNK]
+            unbroken &= (theirs == newest[:, offset, None]) & (theirs >= 0)
             matched += unbroken
         return done + STRIDE, matched
 
@@ -120,7 +120,7 @@ def _match_lengths(read: Reader, first: Array, cap: Int[Array, " rows"]) -> Int[
     return jnp.minimum(matched, cap[:, None])
 
 
-def _since_breaker(read: Reader, breakers: Breakers, slots: Array, window: Array, cap: Array) -> Int[Array, " rows"]:
+def _since_breaker(read: Lookback, breakers: Breakers, slots: Array, window: Array, cap: Array) -> Int[Array, " rows"]:
     """How many tokens follow the breaker that starts last. One that is too old to lower `cap` may be missed."""
     horizon = jnp.minimum(window, cap + MAX_TAIL)
     pattern_count = jnp.where(window > 0, breakers.size[slots], 0).max()
@@ -134,9 +134,9 @@ def _since_breaker(read: Reader, breakers: Breakers, slots: Array, window: Array
         def longest(block: Array, lengths: Array) -> Array:
             patterns = _lookup(breakers.patterns, slots, block * PATTERNS + jnp.arange(PATTERNS)[None])
 
-            def follow(step: Array, matched: Array) -> Array:  # [rows, PATTERNS, CHUNK]; 0 after a mismatch
-                wanted = lax.dynamic_slice_in_dim(patterns, step, 1, axis=2)
-                actual = lax.dynamic_slice_in_dim(around, MAX_TAIL - step, CHUNK, axis=1)[:, None] + 1
+            def follow(offset: Array, matched: Array) -> Array:  # [rows, PATTERNS, CHUNK]; 0 after a mismatch
+                wanted = lax.dynamic_slice_in_dim(patterns, offset, 1, axis=2)
+                actual = lax.dynamic_slice_in_dim(around, MAX_TAIL - offset, CHUNK, axis=1)[:, None] + 1
                 return jnp.where(wanted == 0, matched, jnp.where((wanted == actual) & (matched > 0), matched + 1, 0))
 
             begun = (groups[:, None] == patterns[..., :1]) & (patterns[..., :1] > 0)

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import IntEnum, auto
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -19,21 +19,21 @@ from jaxinfer.sampling.vocabulary import Vocabulary
 GREEDY_BELOW = 1e-5
 LOGIT_LIMIT = 1e30
 SHORTLIST = 128  # ranks that the device looks up directly; a deeper one it has to search for
+FINALISTS = 64  # after a top-k of up to this many, the stages that remain need not read the vocabulary
 UNBOUNDED = 2**30  # more tokens than any history, and still safe to add to in int32
 
 
 class Op(IntEnum):
-    """A step of a row's program. Rows wait for the lowest number, so in the default order they share every step."""
+    """A stage of a row's program. Rows wait for the lowest number, so in the default order they share every turn."""
 
-    HEAD = 0  # bias and constraint; starts every program
-    MIN_TOKENS = auto()  # comes next, if at all
-    PENALTIES = auto()
+    PENALTIES = 0
     DRY = auto()
     TEMPERATURE = auto()
     DYNAMIC_TEMPERATURE = auto()
     TOP_N_SIGMA = auto()
-    TOP_K = auto()
+    TOP_K = auto()  # within the shortlist
     TOP_K_THEN_TOP_P = auto()
+    DEEP_TOP_K = auto()
     TYPICAL = auto()
     TOP_P = auto()
     MIN_P = auto()
@@ -44,8 +44,8 @@ class Op(IntEnum):
     END = auto()
 
 
-class Reals(NamedTuple):
-    """The names of the entries of `Settings.reals`. Packed, they take one transfer and one gather, not one each."""
+class FloatSettings(NamedTuple):
+    """The names of the entries of `Settings.floats`. Packed, they take one transfer and one gather, not one each."""
 
     repeat_penalty: Any  # in either spelling
     frequency_penalty: Any
@@ -67,8 +67,8 @@ class Reals(NamedTuple):
     adaptive_decay: Any
 
 
-class Integers(NamedTuple):
-    """The names of the entries of `Settings.integers`."""
+class IntSettings(NamedTuple):
+    """The names of the entries of `Settings.ints`."""
 
     key_high: Any
     key_low: Any
@@ -89,9 +89,9 @@ class Integers(NamedTuple):
 class Settings(NamedTuple):
     """All that the device knows of one request. The arrays may be shared between requests: never write to them."""
 
-    reals: Any  # float32; see Reals
-    integers: Any  # int32; see Integers
-    program: Any  # int32 [2 + MAX_STAGES]: Ops, padded with END
+    floats: Any  # float32; see FloatSettings
+    ints: Any  # int32; see IntSettings
+    program: Any  # int32 [MAX_STAGES + 1]: Ops, then at least one END
     bias: Any  # float32 [vocab]
     stop_set: Any  # bool [vocab]
     breakers: Breakers
@@ -101,14 +101,13 @@ def prepare(
     params: SamplingParams, choice: int, vocab_size: int, end_ids: Iterable[int], vocabulary: Vocabulary | None
 ) -> Settings:
     """The settings of one choice of a request. Raises `InvalidRequest` for what does not fit this model."""
-    steps, greedy = _steps(params, vocab_size)
-    program = [Op.HEAD] + [Op.MIN_TOKENS] * (params.min_tokens > 0) + steps
-    named = Reals(*(getattr(params, name) for name in Reals._fields))
-    reals = named._replace(repeat_penalty=params.repeat_penalty * params.repetition_penalty)  # one of them is 1
+    program, greedy = _stages(params, vocab_size)
+    named = FloatSettings(*(getattr(params, name) for name in FloatSettings._fields))
+    floats = named._replace(repeat_penalty=params.repeat_penalty * params.repetition_penalty)  # one of them is 1
     own_window = "repeat_last_n" in params.given
     steers = params.adaptive_target >= 0 and (params.samplers is None or "adaptive_p" in params.samplers)
     key_high, key_low = _key(params.seed, choice)
-    integers = Integers(
+    ints = IntSettings(
         key_high=key_high,
         key_low=key_low,
         min_tokens=min(params.min_tokens, UNBOUNDED),
@@ -125,10 +124,10 @@ def prepare(
         logprobs=params.logprobs is not None,
     )
     return Settings(
-        np.array(reals, np.float32),
-        np.array(integers, np.int32),
-        np.array(program + [Op.END] * (2 + MAX_STAGES - len(program)), np.int32),
-        _bias(tuple((name, -np.inf if x is False else x) for name, x in params.logit_bias), vocab_size, vocabulary),
+        np.array(floats, np.float32),
+        np.array(ints, np.int32),
+        np.array(program + [Op.END] * (MAX_STAGES + 1 - len(program)), np.int32),
+        _request_bias(_BiasKey(params.logit_bias), vocab_size, vocabulary),
         _stop_set(tuple(end_ids), params.stop_token_ids, vocab_size),
         _breakers(params.dry_sequence_breakers if Op.DRY in program else (), vocab_size, vocabulary),
     )
@@ -139,8 +138,8 @@ def blank(vocab_size: int) -> Settings:
     return prepare(SamplingParams(seed=0), 0, vocab_size, (), None)
 
 
-def _steps(params: SamplingParams, vocab_size: int) -> tuple[list[Op], bool]:
-    """The steps that can change this request's token, and whether the best token is then taken in place of a draw."""
+def _stages(params: SamplingParams, vocab_size: int) -> tuple[list[Op], bool]:
+    """The stages that can change this request's token, and whether the best token is then taken in place of a draw."""
     p = params
     greedy = p.temperature < GREEDY_BELOW
     if p.mirostat:
@@ -149,12 +148,12 @@ def _steps(params: SamplingParams, vocab_size: int) -> tuple[list[Op], bool]:
 
     scaled = p.repetition_penalty != 1 or (p.repeat_penalty != 1 and p.repeat_last_n > 0)
     additive = (p.frequency_penalty or p.presence_penalty) and (p.repeat_last_n or "repeat_last_n" not in p.given)
-    steps = {  # stage: its step, and whether it is on
+    by_name = {  # each stage's Op, and whether it is on
         "penalties": (Op.PENALTIES, scaled or additive),
         "dry": (Op.DRY, p.dry_multiplier and p.dry_penalty_last_n),
         "temperature": (Op.DYNAMIC_TEMPERATURE, True) if p.dynatemp_range else (Op.TEMPERATURE, p.temperature != 1),
         "top_n_sigma": (Op.TOP_N_SIGMA, p.top_n_sigma > 0),
-        "top_k": (Op.TOP_K, 0 < p.top_k < vocab_size),
+        "top_k": (Op.TOP_K if p.top_k <= SHORTLIST else Op.DEEP_TOP_K, 0 < p.top_k < vocab_size),
         "typ_p": (Op.TYPICAL, p.typical_p < 1),
         "top_p": (Op.TOP_P, p.top_p < 1),
         "min_p": (Op.MIN_P_WITH_MIN_KEEP if p.min_keep > 1 else Op.MIN_P, p.min_p > 0),
@@ -165,8 +164,9 @@ def _steps(params: SamplingParams, vocab_size: int) -> tuple[list[Op], bool]:
     if greedy := greedy and "temperature" in order:
         order = order[: order.index("temperature")]  # one token is left there, and no stage removes the last
     ops: list[Op] = []
-    for op, on in map(steps.__getitem__, order):
-        if on and op == Op.TOP_P and ops[-1:] == [Op.TOP_K] and p.top_k <= SHORTLIST:
+    for name in order:
+        op, on = by_name[name]
+        if on and op == Op.TOP_P and ops[-1:] == [Op.TOP_K]:
             ops[-1] = Op.TOP_K_THEN_TOP_P
         elif on:
             ops.append(op)
@@ -194,6 +194,25 @@ def _stop_set(end_ids: tuple[int, ...], stop_ids: tuple[int, ...], vocab_size: i
     stop_set[[token for token in end_ids if 0 <= token < vocab_size]] = True
     stop_set[_in_vocabulary(stop_ids, vocab_size, "stop_token_ids")] = True
     return stop_set
+
+
+class _BiasKey:
+    """Equal only for the very same tuple, which a request's choices share, so none but the first reads through it."""
+
+    def __init__(self, entries: Sequence[tuple[int | str, float | bool]]) -> None:
+        self.entries = entries
+
+    def __hash__(self) -> int:
+        return id(self.entries)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BiasKey) and other.entries is self.entries
+
+
+@lru_cache(maxsize=16)
+def _request_bias(key: _BiasKey, vocab_size: int, vocabulary: Vocabulary | None) -> np.ndarray:
+    entries = tuple((name, -np.inf if value is False else value) for name, value in key.entries)
+    return _bias(entries, vocab_size, vocabulary)
 
 
 @lru_cache(maxsize=16)

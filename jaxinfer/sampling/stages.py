@@ -45,6 +45,11 @@ def count(members: Bool[Array, "... vocab"]) -> Float[Array, "..."]:
     return jnp.where(members, 1.0, 0.0).sum(-1)  # exact up to 2**24, and faster than a sum of integers
 
 
+def is_sound(logits: Logits) -> Bool[Array, "..."]:
+    """Whether a row holds neither NaN nor +inf."""
+    return logits.sum(-1) < jnp.inf
+
+
 def logit_bias(logits: Logits, bias: Float[Array, "... vocab"]) -> Logits:
     """Add `bias`, in which -inf removes a token."""
     return clipped(logits + bias, jnp.minimum(logits, bias))
@@ -111,7 +116,7 @@ def choose(logits: Logits, uniforms: Float[Array, "... needed"], greedy: ArrayLi
     an inverse CDF it hardly ever changes its answer when the logits change in their last bits, as they do with a
     batch's shape: a CDF over a long tail has a boundary within rounding of many a draw.
     """
-    noise = jnp.where(column(greedy), 0, -jnp.log(-jnp.log(jnp.maximum(uniforms, jnp.finfo(jnp.float32).tiny))))
+    noise = jnp.where(column(greedy), 0, _gumbel(uniforms))
     blocks = in_blocks(logits, DRAW_BLOCK)
     peaks = blocks.max(-1)
     top = peaks.max(-1, keepdims=True)
@@ -120,6 +125,28 @@ def choose(logits: Logits, uniforms: Float[Array, "... needed"], greedy: ArrayLi
     inside = pick_blocks(blocks, block[..., None])[..., 0, :] - top
     offset = (inside + noise[..., :DRAW_BLOCK]).argmax(-1)
     return block * DRAW_BLOCK + offset, pick(inside, offset) - jnp.log(masses.sum(-1))
+
+
+def choose_among(
+    logits: Float[Array, "... n"], ids: Int[Array, "... n"], uniforms: Float[Array, "... needed"], greedy: ArrayLike
+) -> tuple[Array, Array]:
+    """What `choose` gives for a row in which only the tokens `ids`, in rank order, may be live."""
+
+    def noise(places: Array) -> Array:
+        return _gumbel(jnp.take_along_axis(uniforms, places, -1, mode="promise_in_bounds"))
+
+    blocks, offsets = jnp.divmod(ids, DRAW_BLOCK)
+    shifted = logits - logits.max(-1, keepdims=True)
+    weights = jnp.exp(shifted)
+    masses = jnp.where(blocks[..., None] == blocks[..., None, :], weights[..., None, :], 0).sum(-1)  # of each's block
+    block = pick(blocks, (jnp.log(masses) + noise(DRAW_BLOCK + blocks)).argmax(-1))
+    inside = keep(shifted + noise(offsets), blocks == block[..., None])
+    place = jnp.where(column(greedy), shifted, inside).argmax(-1)
+    return pick(ids, place), pick(shifted, place) - jnp.log(weights.sum(-1))
+
+
+def _gumbel(uniforms: Array) -> Array:
+    return -jnp.log(-jnp.log(jnp.maximum(uniforms, jnp.finfo(jnp.float32).tiny)))
 
 
 def draw(logits: Logits, key: Array) -> Int[Array, "..."]:

@@ -7,10 +7,11 @@ sampler holds a single copy of the search that finds where a prefix ends.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxinfer.sampling.ranking import best, prefix_end, shortlist
-from jaxinfer.sampling.settings import LOGIT_LIMIT
+from jaxinfer.sampling import radix
+from jaxinfer.sampling.ranking import Place, best, pick, prefix_end, running_total, shortlist
+from jaxinfer.sampling.settings import LOGIT_LIMIT, SHORTLIST
 from jaxinfer.sampling.stages import Logits, column, count, expected_gap, keep, normaliser
 
 TOP_P_SLACK = 1e-6  # so that 0.4 + 0.3 reaches 0.7 however it is rounded
@@ -23,19 +24,25 @@ class Cut(NamedTuple):
     count: ArrayLike = 1.0  # type: ignore[assignment]
     mass: ArrayLike = 0.0  # in units in which a token weighs exp(logit - top)
     top: ArrayLike = 0.0
-    among: ArrayLike = 0.0  # if not 0, `mass` is instead a fraction of the mass of this many tokens
     floor: ArrayLike = jnp.inf
     centre: ArrayLike = jnp.inf  # if finite, the order is by distance from this logit; if not, it is rank order
 
     def packed(self, shape: tuple[int, ...]) -> Float[Array, "fields ..."]:
         return jnp.stack([jnp.broadcast_to(jnp.asarray(value, jnp.float32), shape) for value in self])
 
-    def apply(self, logits: Logits) -> Logits:
+    def apply(self, logits: Logits, branch: bool = True) -> Logits:
+        """Without `branch`, every row gets the whole search, though most could be answered from their best tokens."""
         rows = logits.reshape(-1, logits.shape[-1])
-        count, mass, top, among, floor, centre = self.packed(logits.shape[:-1]).reshape(len(self), -1)
-        scores = jnp.where(jnp.isfinite(centre)[:, None], -jnp.abs(rows - centre[:, None]), rows)
-        kept = prefix_end(scores, rows, top, count, mass, among).covers(scores) | (rows >= floor[:, None])
-        return keep(rows, kept).reshape(logits.shape)
+        count, mass, top, floor, centre = self.packed(logits.shape[:-1]).reshape(len(self), -1)
+
+        def score_of(logits: Array) -> Array:
+            return jnp.where(jnp.isfinite(centre)[:, None], -jnp.abs(logits - centre[:, None]), logits)
+
+        if branch:
+            end = prefix_end(score_of(rows), rows, top, count, mass)
+        else:
+            end = radix.prefix_end(score_of, rows, top, count, mass)
+        return keep(rows, end.covers(score_of(rows)) | (rows >= floor[:, None])).reshape(logits.shape)
 
 
 def top_k_cut(k: ArrayLike) -> Cut:
@@ -46,11 +53,6 @@ def top_p_cut(logits: Logits, p: ArrayLike, min_keep: ArrayLike) -> Cut:
     p = jnp.asarray(p)
     top, total = normaliser(logits)
     return Cut(min_keep, jnp.where(p < 1, p - TOP_P_SLACK, 0) * total, top, floor=jnp.where(p < 1, jnp.inf, -jnp.inf))
-
-
-def top_k_then_top_p_cut(logits: Logits, k: ArrayLike, p: ArrayLike, min_keep: ArrayLike) -> Cut:
-    """Both in one pass, for a `k` within the shortlist and a `p` below 1."""
-    return Cut(jnp.minimum(min_keep, k), jnp.asarray(p) - TOP_P_SLACK, logits.max(-1), among=k)
 
 
 def typical_cut(logits: Logits, p: ArrayLike, min_keep: ArrayLike) -> Cut:
@@ -69,8 +71,9 @@ def min_p_floor(logits: Logits, ratio: ArrayLike) -> Float[Array, "..."]:
 def mirostat_1_cut(logits: Logits, mu: ArrayLike, vocab_size: int) -> Cut:
     head, _ = shortlist(logits, ZIPF_RANKS)
     live = head[..., 1:] > -jnp.inf
-    steps = jnp.where(live, jnp.log1p(1 / jnp.arange(1.0, head.shape[-1])), 0)
-    exponent = (steps * jnp.where(live, head[..., :-1] - head[..., 1:], 0)).sum(-1) / (steps * steps).sum(-1)
+    rank_gaps = jnp.where(live, jnp.log1p(1 / jnp.arange(1.0, head.shape[-1])), 0)  # between the ranks' logarithms
+    logit_gaps = jnp.where(live, head[..., :-1] - head[..., 1:], 0)
+    exponent = (rank_gaps * logit_gaps).sum(-1) / (rank_gaps * rank_gaps).sum(-1)
     excess, log_size = exponent - 1, jnp.log(vocab_size)
     scale = jnp.where(jnp.abs(excess) < 1e-6, 1 / log_size, excess / -jnp.expm1(-excess * log_size))
     k = jnp.floor(jnp.exp((jnp.log(scale) + jnp.asarray(mu) * jnp.log(2)) / exponent))  # 2**mu itself may overflow
@@ -90,6 +93,22 @@ def top_k(logits: Logits, k: ArrayLike) -> Logits:
 def top_p(logits: Logits, p: ArrayLike, min_keep: ArrayLike = 1) -> Logits:
     """Keep the fewest of the best tokens whose probabilities add up to `p`."""
     return top_p_cut(logits, p, min_keep).apply(logits)
+
+
+def top_k_then_top_p(logits: Float[Array, "rows vocab"], k: Array, p: Array, min_keep: Array) -> Logits:
+    """Both at once and with no search, for a `k` within the shortlist. Each setting has a value for each row."""
+    values, ids = shortlist(logits, SHORTLIST)
+    last = ranks_kept(values, k, p, min_keep) - 1
+    return keep(logits, Place(pick(values, last), pick(ids, last)).covers(logits))
+
+
+def ranks_kept(ranked: Float[Array, "rows ranks"], k: Array, p: Array, min_keep: Array) -> Int[Array, " rows"]:
+    """How many tokens top-k and then top-p leave, given at least the first `k` logits in rank order."""
+    k = jnp.clip(k, 1, ranked.shape[-1])
+    running = running_total(jnp.exp(ranked - ranked[:, :1]))
+    goal = (p - TOP_P_SLACK) * pick(running, k - 1)
+    size = jnp.maximum((running < goal[:, None]).sum(-1) + 1, min_keep)
+    return jnp.where(p < 1, jnp.minimum(size, k), k)
 
 
 def typical(logits: Logits, p: ArrayLike, min_keep: ArrayLike = 1) -> Logits:

@@ -9,20 +9,28 @@ import asyncio
 import contextlib
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
 from jaxinfer.engine.request import Update
 from jaxinfer.errors import EngineError, InvalidRequest, Overloaded
-from jaxinfer.text.choice import Choice, Plan
-from jaxinfer.text.results import Delta, Result, Usage
+from jaxinfer.text.choice import Choice, ChoiceSpec
+from jaxinfer.text.pause import Pause, no_pause
+from jaxinfer.text.results import Delta, PromptLogprobs, Result, Usage
 
 if TYPE_CHECKING:
-    from jaxinfer.engine.engine import Engine
+    from jaxinfer.engine.engine import Engine, Ticket
 
 MAX_BACKLOG = 1 << 16  # tokens that a reader may fall behind by before its job is ended
 _LULL = 256  # tokens that may gather before a reader who wants only results is woken
+
+Offload = Callable[[Callable[[Pause], list[Delta]]], Awaitable[list[Delta]]]
+"""Runs a slow read away from the event loop."""
+
+
+async def _in_a_thread(read: Callable[[Pause], list[Delta]]) -> list[Delta]:
+    return await asyncio.to_thread(read, no_pause)
 
 
 class Waker:
@@ -62,20 +70,21 @@ class Job:
     late, so use `finally: job.cancel()` there.
     """
 
-    def __init__(self, engine: Engine, plans: Sequence[Plan], waker: Waker) -> None:
-        self.size = self._running = len(plans)
+    def __init__(self, engine: Engine, specs: Sequence[ChoiceSpec], waker: Waker) -> None:
+        self.size = self._running = len(specs)
         self.first_token_time: float | None = None  # time.monotonic() when the engine delivered it
-        self._choices = [Choice(index, plan) for index, plan in enumerate(plans)]
+        self._choices = [Choice(index, spec) for index, spec in enumerate(specs)]
         self._waker = waker
         self._wake_at = 1  # unread tokens
-        self._has_stops = any(plan.decoding.stops for plan in plans)
-        self._scores = any(plan.request.score_prompt for plan in plans)
+        self._has_stops = any(choice.stops_at_text for choice in self._choices)
+        self.scores_prompt = any(spec.request.score_prompt for spec in specs)
         # There is no lock for the engine's thread to wait on. It appends, and then looks for a reader to wake; a reader
         # signs up, and then looks for news. One of the two always sees the other.
         self._inbox: list[Update] = []
         self._sleepers: list[Callable[[], None]] = []  # one at most
-        self._cancelled = False
-        self._ticket = engine.submit([plan.request for plan in plans], self._receive)
+        self._cancelled = self._aborting = False
+        self.aborted: set[int] = set()  # the choices that `abort` has cut short
+        self._ticket: Ticket | None = engine.submit([spec.request for spec in specs], self._receive)
 
     def _receive(self, update: Update) -> None:
         """On the engine's thread."""
@@ -98,9 +107,16 @@ class Job:
     def cancel(self) -> None:
         """Thread-safe, and harmless after the end. Iteration then stops; `results` raises EngineError."""
         self._cancelled = True
-        if self._running:
-            self._ticket.cancel()
+        # The ticket leads back here, and a cycle would keep the prompt and its images until a garbage collection.
+        ticket, self._ticket = self._ticket, None
+        if ticket and self._running:
+            ticket.cancel()
         self._wake_reader()
+
+    def abort(self) -> None:
+        """Like `cancel`, but the reader sees each unfinished choice end where it is, as if at its token limit."""
+        self._aborting = True
+        self.cancel()
 
     def _must_wait(self, wake: Callable[[], None]) -> bool:
         """If there is nothing to read, arrange for `wake` to be called when there is."""
@@ -112,16 +128,25 @@ class Job:
 
     @property
     def _open(self) -> bool:
-        return bool(self._running and (self._inbox or not self._cancelled))
+        return bool(self._running and (self._inbox or not self._cancelled or self._aborting))
 
-    def _read(self) -> list[Delta]:
+    def _read(self, pause: Pause = no_pause) -> list[Delta]:
         inbox = self._inbox
         updates = inbox[:]
         del inbox[: len(updates)]
         touched: dict[int, Choice] = {}
+        if len(updates) > 1 and self.size == 1 and (only := self._choices[0]).takes_runs:
+            *run, last = updates  # no other can end the choice
+            only.add_run(run)
+            touched, updates = {0: only}, [last]
         for update in updates:
             choice = self._choices[update.index]
-            if choice.finish_reason:  # it met a stop string, and the engine had run ahead
+            if choice.finish_reason and not isinstance(update.error, Overloaded):  # the engine ran past a stop string
+                continue
+            if isinstance(update.error, InvalidRequest) and getattr(choice.request.constraint, "exhausted", False):
+                choice.end("stop")
+                touched[update.index] = choice
+                self._running -= 1
                 continue
             if update.error and touched:  # deliver what came before it first
                 self._inbox.insert(0, update)
@@ -129,12 +154,21 @@ class Job:
             if update.error:
                 failure = getattr(choice.request.constraint, "failure", None)
                 raise failure if failure and isinstance(update.error, InvalidRequest) else update.error
+            if update.prompt_logprobs:
+                pause()
             choice.add(update)
             touched[update.index] = choice
             if choice.finish_reason:
                 self._running -= 1
-                if not update.finish_reason:
-                    self._ticket.cancel(update.index)
+                if not update.finish_reason and (ticket := self._ticket):
+                    ticket.cancel(update.index)
+        if self._aborting and not self._inbox:
+            for choice in self._choices:
+                if not choice.finish_reason:
+                    choice.end("length")
+                    touched[choice.index] = choice
+                    self.aborted.add(choice.index)
+            self._running = 0
         return [delta for choice in touched.values() if (delta := choice.take())]
 
     def __iter__(self) -> Generator[Delta]:
@@ -148,7 +182,7 @@ class Job:
         finally:
             self.cancel()
 
-    async def abatches(self) -> AsyncGenerator[list[Delta]]:
+    async def abatches(self, offload: Offload = _in_a_thread) -> AsyncGenerator[list[Delta]]:
         """All the deltas that are ready, one for each choice at most, however long the reader stayed away."""
         loop = asyncio.get_running_loop()
         try:
@@ -156,7 +190,7 @@ class Job:
                 if not self._inbox and self._must_wait(partial(self._waker.wake, news := loop.create_future())):
                     await news
                 # A scored prompt arrives whole, and spelling out its tokens would hold up every other stream.
-                if deltas := await asyncio.to_thread(self._read) if self._scores else self._read():
+                if deltas := await offload(self._read) if self.scores_prompt else self._read():
                     yield deltas
         finally:
             self.cancel()
@@ -171,9 +205,9 @@ class Job:
         self._wake_at = 1 if self._has_stops else _LULL
         return self._join(self)
 
-    async def aresults(self) -> list[Result]:
+    async def aresults(self, offload: Offload = _in_a_thread) -> list[Result]:
         self._wake_at = 1 if self._has_stops else _LULL
-        return self._join([delta async for deltas in self.abatches() for delta in deltas])
+        return self._join([delta async for deltas in self.abatches(offload) for delta in deltas])
 
     def _join(self, deltas: Iterable[Delta]) -> list[Result]:
         by_choice: list[list[Delta]] = [[] for _ in self._choices]
@@ -181,7 +215,18 @@ class Job:
             by_choice[delta.index].append(delta)
         if not all(own and own[-1].finish_reason for own in by_choice):
             raise EngineError("the request was cancelled, or has been read already")
-        return [Result.join(own, choice.request.prompt) for own, choice in zip(by_choice, self._choices, strict=True)]
+        pairs = zip(by_choice, self._choices, strict=True)
+        return [Result.join(own, choice.request.prompt, choice.prompt_logprobs) for own, choice in pairs]
+
+    def prompt_token_ids(self, index: int) -> Sequence[int]:
+        return self._choices[index].request.prompt
+
+    def cached_tokens(self, index: int) -> int:
+        return self._choices[index].cached_tokens
+
+    def prompt_logprobs(self, index: int) -> PromptLogprobs | None:
+        """If they were asked for, and a delta of that choice has been read."""
+        return self._choices[index].prompt_logprobs
 
     @property
     def usage(self) -> Usage:
@@ -193,4 +238,6 @@ class Job:
             completion_tokens=sum(choice.generated for choice in self._choices),
             cached_tokens=sum(choice.cached_tokens for choice in firsts),
             reasoning_tokens=sum(reasoning) if reasoning else None,
+            accepted_drafts=sum(choice.drafts.accepted for choice in self._choices if choice.drafts),
+            rejected_drafts=sum(choice.drafts.rejected for choice in self._choices if choice.drafts),
         )

@@ -1,6 +1,8 @@
 """All that a checkpoint's folder says about text. It is read before the weights, so a mistake shows at once."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,6 +10,8 @@ from jaxinfer_convert import CheckpointError
 
 from jaxinfer.errors import InvalidOption, InvalidRequest
 from jaxinfer.sampling import SamplingParams
+from jaxinfer.text.chat.derive import derive_reasoning_format, derive_tool_format
+from jaxinfer.text.chat.fitting import FittedTemplate
 from jaxinfer.text.chat.style import ChatStyle, chat_style, is_yi_vl
 from jaxinfer.text.chat.template import Template
 from jaxinfer.text.checks import unicode
@@ -15,6 +19,9 @@ from jaxinfer.text.options import TextOptions
 from jaxinfer.text.parsing import formats
 from jaxinfer.text.tokenizer import NoTokenizer, Tokenizer, load_tokenizer
 from jaxinfer.text.tokenizer.base import read_optional
+from jaxinfer.text.tokenizer.guard import unguard
+
+MOST_RENAMED = 0.01  # of the ids that a drafter shares with the model
 
 
 @dataclass(frozen=True)
@@ -22,11 +29,13 @@ class TextModel:
     tokenizer: Tokenizer
     style: ChatStyle
     default_template: Template | None
-    tool_template: Template | None  # used when tools are offered
+    fitted: Mapping[bool, FittedTemplate]  # by whether tools are offered
     reasoning_format: formats.ReasoningFormat | None
     tool_format: formats.ToolFormat | None
     end_ids: frozenset[int]
     defaults: SamplingParams  # from generation_config.json
+    parse_special: bool = False  # what messages spell of special tokens is read as those tokens
+    for_images: FittedTemplate | None = None  # if a chat that holds any has a template of its own
 
     @classmethod
     def load(cls, folder: Path, options: TextOptions) -> Self:
@@ -47,8 +56,12 @@ class TextModel:
             return tokenizer.find(text) is not None
 
         reasoning = formats.reasoning_format(options.reasoning_parser, default.source if default else "", has_token)
-        tool_source = with_tools.source if with_tools and with_tools.knows_tools else ""
-        tools = formats.tool_format(options.tool_call_parser, tool_source, has_token)
+        if default and reasoning is None and options.reasoning_parser == "auto":
+            reasoning = derive_reasoning_format(default)
+        has_format = with_tools and (with_tools.knows_tools or with_tools.knows_calls)
+        tools = formats.tool_format(
+            options.tool_call_parser, with_tools.source if with_tools and has_format else "", has_token
+        )
 
         harmony = any(format and format.harmony for format in (reasoning, tools))
         spelled = [tokenizer.named.get("eos_token"), "<|eom_id|>", *(formats.HARMONY_STOPS if harmony else ())]
@@ -56,7 +69,15 @@ class TextModel:
         ends -= {tokenizer.find(formats.END)} if harmony else set()  # it ends a message, not the turn
         defaults = SamplingParams.from_generation_config(generation)
         end_set = frozenset(token for token in ends if token is not None)
-        return cls(tokenizer, style, default, with_tools, reasoning, tools, end_set, defaults)
+        if with_tools and tools and options.tool_call_parser == "auto":
+            end_tokens = [text for token in end_set if (text := tokenizer.decode([token]))]
+            tools = derive_tool_format(with_tools, tools, end_tokens)
+        fits = {each: FittedTemplate(each, tools, style.tool_role) for each in (default, with_tools) if each}
+        fitted = {offered: fits[each] for offered, each in ((False, default), (True, with_tools)) if each}
+        for_images = FittedTemplate(templates["images"], tools, style.tool_role) if "images" in templates else None
+        return cls(
+            tokenizer, style, default, fitted, reasoning, tools, end_set, defaults, options.parse_special, for_images
+        )
 
     @property
     def has_tokenizer(self) -> bool:
@@ -67,8 +88,29 @@ class TextModel:
         """Whether parsing depends on how the prompt opens the assistant's turn."""
         return self.reasoning_format is not None or bool(self.tool_format and self.tool_format.harmony)
 
-    def template(self, with_tools: bool) -> Template:
-        template = self.tool_template if with_tools else self.default_template
+    @property
+    def harmony(self) -> bool:
+        return any(format and format.harmony for format in (self.reasoning_format, self.tool_format))
+
+    @cached_property
+    def marker_tokens(self) -> frozenset[str]:
+        """The special tokens in the markers of reasoning and calls, without those that end a turn."""
+        markers = " ".join(text for each in (self.reasoning_format, self.tool_format) if each for text in each.markers)
+        special = self.tokenizer.special.items()
+        return frozenset(text for text, token in special if text in markers and token not in self.end_ids)
+
+    def check_drafter(self, name: str, folder: Path) -> None:
+        """Refuse one whose ids mean other things. Fine-tunes rename a few, and a head has no tokenizer of its own."""
+        ours, theirs = self.tokenizer, load_tokenizer(folder)
+        shared = min(ours.size, theirs.size)
+        unlike = sum(ours.token_bytes(token) != theirs.token_bytes(token) for token in range(shared))
+        if unlike > MOST_RENAMED * shared:
+            raise InvalidOption(
+                f"the drafter {name} has another tokenizer: {unlike} of {shared} ids differ; use one of the same family"
+            )
+
+    def template(self, with_tools: bool, with_images: bool = False) -> FittedTemplate:
+        template = self.for_images if with_images and self.for_images else self.fitted.get(with_tools)
         if template is None:
             message = "this model has no chat template; give one with --chat-template FILE (chat_template= in Python)"
             raise InvalidRequest(message, "messages")
@@ -76,7 +118,7 @@ class TextModel:
 
     def encode(self, text: str, limit: int, param: str, add_special: bool) -> list[int]:
         """Tokenize a prompt, unless it is plainly longer than `limit` tokens."""
-        if self.tokenizer.surely_exceeds(unicode(text, param), limit):
+        if self.tokenizer.surely_exceeds(unguard(unicode(text, param)), limit):
             raise self.too_long(limit, param)
         return self.tokenizer.encode(text, add_special)
 

@@ -15,3 +15,7 @@ class TextOptions:
     tool_call_parser: str = field(
         default="auto", metadata={"help": "How the model writes tool calls: auto, none or a format's name."}
     )
+    parse_special: bool = field(
+        default=False,
+        metadata={"help": "Read special tokens that a chat's messages spell as those tokens, not as text."},
+    )

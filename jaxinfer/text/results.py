@@ -3,9 +3,9 @@
 import html
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-FinishReason = Literal["stop", "length", "tool_calls"]
+from jaxinfer.text.events import Event, Finished, FinishReason, Reasoning, Text, merge
 
 
 class TokenLogprob(NamedTuple):
@@ -19,29 +19,56 @@ class TokenLogprob(NamedTuple):
     offset: int = 0  # characters of a completion's text before this token
 
 
+class PromptLogprob(NamedTuple):
+    """A token in one place of the prompt."""
+
+    logprob: float  # may be -inf
+    rank: int  # 1 is the likeliest
+    decoded_token: str  # as `TokenLogprob.token`
+
+
+PromptLogprobs = list[dict[int, PromptLogprob] | None]
+"""None for the first token. Then, by id, the prompt's own token and the likeliest ones in its place."""
+
+
 @dataclass(frozen=True)
 class ToolCall:
     index: int  # counts one choice's calls from 0
     id: str
     name: str
-    arguments: str  # a JSON object
+    arguments: str  # a JSON object, unless the choice ended in the middle of a call that a grammar enforced
 
     def as_dict(self) -> dict[str, Any]:
         """The call as an assistant's message holds it."""
         return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
-class Delta(NamedTuple):
-    """What is new in one choice. Exactly one delta, the choice's last, has a `finish_reason`; it may hold text too."""
+class _DeltaFields(NamedTuple):
+    """Programs unpack these eight, so there can be no more."""
 
     index: int  # type: ignore[assignment]  # prompt number * n + choice
     text: str = ""
     reasoning: str = ""
-    tool_calls: Sequence[ToolCall] = ()  # whole calls only
+    tool_calls: Sequence[ToolCall] = ()  # each comes once, when it has ended
     token_ids: Sequence[int] = ()  # generated since the last delta; their text may still be held back
     logprobs: Sequence[TokenLogprob] | None = None  # one for each of `token_ids`, after those of an echoed prompt
     finish_reason: FinishReason | None = None
     matched_stop: str | int | None = None  # the stop string, or the stop token's id
+
+
+class Delta(_DeltaFields):
+    """What is new in one choice. Exactly one delta, the choice's last, has a `finish_reason`; it may hold text too."""
+
+    # Not part of the tuple, and set only on the few deltas that need them.
+    ordered: Sequence[Event] = ()  # the reasoning, text and pieces of calls, where the fields do not tell their order
+
+    @property
+    def events(self) -> list[Event]:
+        """What is new, in the order in which the model wrote it."""
+        events = list(self.ordered) or [
+            kind(text) for kind, text in ((Reasoning, self.reasoning), (Text, self.text)) if text
+        ]
+        return [*events, Finished(self.finish_reason, self.matched_stop)] if self.finish_reason else events
 
 
 @dataclass(frozen=True)
@@ -50,6 +77,8 @@ class Usage:
     completion_tokens: int
     cached_tokens: int = 0
     reasoning_tokens: int | None = None  # None without a reasoning parser
+    accepted_drafts: int = 0
+    rejected_drafts: int = 0
 
     @property
     def total_tokens(self) -> int:
@@ -69,9 +98,16 @@ class Result:
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[TokenLogprob] | None = None
     prompt_token_ids: Sequence[int] = ()
+    events: Sequence[Event] = field(default=(), compare=False)  # one for each run of reasoning, text or arguments
+    prompt_logprobs: PromptLogprobs | None = None
 
     @classmethod
-    def join(cls, deltas: Sequence[Delta], prompt_token_ids: Sequence[int] = ()) -> Self:
+    def join(
+        cls,
+        deltas: Sequence[Delta],
+        prompt_token_ids: Sequence[int] = (),
+        prompt_logprobs: PromptLogprobs | None = None,
+    ) -> Self:
         """Add up all the deltas of one choice."""
         last = deltas[-1]
         assert last.finish_reason is not None
@@ -85,6 +121,8 @@ class Result:
             tool_calls=[call for delta in deltas for call in delta.tool_calls],
             logprobs=None if last.logprobs is None else [entry for delta in deltas for entry in delta.logprobs or ()],
             prompt_token_ids=prompt_token_ids,
+            events=merge(event for delta in deltas for event in delta.events),
+            prompt_logprobs=prompt_logprobs,
         )
 
     @property

@@ -51,6 +51,8 @@ class _Snapshot:
             ("tokens_predicted_total", stats.generated_tokens, "Tokens generated."),
             ("tokens_predicted_seconds_total", stats.decode_seconds, "Time spent generating."),
             ("n_decode_total", stats.steps, "Steps run."),
+            ("spec_decode_num_draft_tokens_total", stats.checked_drafts, "Drafts that the model checked."),
+            ("spec_decode_num_accepted_tokens_total", stats.accepted_drafts, "Drafts that were accepted."),
         ]:
             yield CounterMetricFamily(f"jaxinfer:{name}", doc, value)
         for name, value, doc in [

@@ -1,56 +1,94 @@
-"""From a request body to a running job and its reply. Live requests and batch lines both come through here."""
+"""The served model, and the life of a request to it. Every protocol and every batch line comes through here."""
 
 from __future__ import annotations
 
-import asyncio
 import gc
 import sys
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from jaxinfer.errors import InvalidRequest
-from jaxinfer.text.requests import ChatRequest, CompletionRequest
+from jaxinfer.text.pause import Pause
+from jaxinfer.text.results import Delta
+from jaxinfer_serving.memory import Memory
 from jaxinfer_serving.metrics import Metrics
-from jaxinfer_serving.wire.errors import Refused, Unavailable
-from jaxinfer_serving.wire.replies import ChatReply, CompletionReply, Json, Reply
-from jaxinfer_serving.wire.requests import CHAT, read_envelope
+from jaxinfer_serving.sessions import Sessions
+from jaxinfer_serving.wire.bodies import Body, IgnoredFields
+from jaxinfer_serving.wire.codec import validate
+from jaxinfer_serving.wire.errors import StatusError, Unavailable
+from jaxinfer_serving.wire.writer import Writer
+from jaxinfer_serving.workers import Pool, Workers
 
 if TYPE_CHECKING:
+    from jaxinfer.text.choice import ChoiceSpec
     from jaxinfer.text.pipeline import Job, Pipeline
 
-SWITCH_SECONDS = 0.0002
+T = TypeVar("T")
+B = TypeVar("B", bound=Body)
+
+SWITCH_SECONDS = 0.001
+OBJECTS_BETWEEN_COLLECTIONS = 50_000  # more than the tokens that wait for their streams' next writes
 
 
 def favour_the_engine() -> None:
     """Set the interpreter up for a process that only serves. Call it once the model is loaded.
 
     The engine's thread gives up the interpreter lock at every dispatch, and by default waits 5 ms, a whole step, to
-    have it back. A full garbage collection of all that JAX has made would stop it for many steps.
+    have it back; a much shorter interval has the threads spend their time on switching. A garbage collection stops
+    every thread: one of all that JAX has made for many steps, and by default a small one comes every few steps.
     """
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.collect()
     gc.freeze()
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
 
 
 class Generation(NamedTuple):
-    job: Job
-    reply: Reply
-    stream: bool
+    """A request that is being answered."""
 
-    async def whole(self) -> Json:
-        return await asyncio.to_thread(self.reply.whole, await self.job.aresults(), self.job.usage)
+    job: Job
+    reply: Writer
+    stream: bool
+    pool: Pool  # for what is too slow for the event loop
+    ignored: Sequence[str] = ()  # for the header that names what had no effect
+
+    async def whole(self, write: Callable[[Any], T]) -> T:
+        """Wait for the end. `write` encodes the reply, on a worker's thread."""
+        results = await self.job.aresults(self.pool.run)
+        return await self.pool.run(lambda pause: write(self.reply.whole(results, self.job.usage, pause)))
+
+    async def events(self, deltas: Sequence[Delta]) -> str:
+        if self.job.scores_prompt:  # a delta may hold a whole prompt's logprobs
+            return await self.pool.run(partial(self._events, deltas))
+        return "".join(map(self.reply.events, deltas))
+
+    def _events(self, deltas: Sequence[Delta], pause: Pause) -> str:
+        events = []
+        for delta in deltas:
+            pause()
+            events.append(self.reply.events(delta))
+        return "".join(events)
+
+    def end(self) -> None:
+        self.job.cancel()
+        self.reply.release()
 
 
 class Service:
     """One model, under one or more names. It exists before the model is loaded, and until then is `Unavailable`."""
 
-    def __init__(self, model: str, aliases: Sequence[str] = ()) -> None:
+    def __init__(self, model: str, aliases: Sequence[str] = (), strict_fields: bool = False) -> None:
         self.model = model
         self.names = list(dict.fromkeys([*aliases, model]))
         self.created = int(time.time())
         self.metrics = Metrics()
+        self.workers = Workers()
+        self.memory = Memory()
+        self.sessions = Sessions(self.memory)
+        self.strict_fields = strict_fields
+        self.ignored_fields = IgnoredFields(strict_fields)
         self._pipeline: Pipeline | None = None
         self._absence = "the model is still loading; try again when /health answers 200"
 
@@ -77,38 +115,30 @@ class Service:
     def check_name(self, name: str | None) -> str:
         if name is not None and name not in self.names:
             message = f"model {name!r:.200} is not served here; use {self.names[0]!r}, or add it by --served-model-name"
-            raise Refused(404, message, "model", "model_not_found")
+            raise StatusError(404, message, "model", "model_not_found")
         return name or self.names[0]
 
+    def read(self, model: type[B], decoded: dict[str, Any]) -> B:
+        """Validate a request, and log or refuse the fields that would have no effect."""
+        body = validate(model, decoded)
+        self.ignored_fields.check(body.ignored())
+        return body
+
+    def start(self, specs: Sequence[ChoiceSpec], reply: Writer, stream: bool, in_batch: bool = False) -> Generation:
+        """Submit the choices. A batch's line gives way to every live request."""
+        dropped = list(dict.fromkeys(name for spec in specs for name in spec.ignored))
+        self.ignored_fields.log(dropped)
+        ignored = (*dropped, *dict.fromkeys(keyword for spec in specs for keyword in spec.unenforced))
+        job = self.pipeline.start(specs, background=in_batch)
+        return Generation(job, reply, stream, self.workers.batch if in_batch else self.workers.live, ignored)
+
     @asynccontextmanager
-    async def generate(self, url: str, body: Json, can_stream: bool = True) -> AsyncIterator[Generation]:
-        """Validate and submit, off the event loop. However the block is left, the job does not outlive it."""
+    async def running(self, pool: Pool, start: Callable[[Pause], Generation]) -> AsyncIterator[Generation]:
+        """Call `start` on a worker's thread. However the block is left, the job does not outlive it."""
         arrived = time.monotonic()
-        starting = asyncio.get_running_loop().run_in_executor(None, self._start, url, body, can_stream)
-        try:
-            generation = await asyncio.shield(starting)
-        except asyncio.CancelledError:
-            starting.add_done_callback(_abandon)  # a thread cannot be interrupted, so the job may yet be submitted
-            raise
+        generation = await pool.run(start, undo=Generation.end)
         try:
             yield generation
         finally:
-            generation.job.cancel()
+            generation.end()
             self.metrics.record(generation.job, arrived)
-
-    def _start(self, url: str, body: Json, can_stream: bool) -> Generation:
-        pipeline, envelope = self.pipeline, read_envelope(body)
-        name, include_usage = self.check_name(envelope.model), bool(envelope.stream_options.include_usage)
-        if envelope.stream and not can_stream:
-            raise InvalidRequest("stream must be false in a batch", "stream")
-        request = ChatRequest.from_wire(body) if url == CHAT else CompletionRequest.from_wire(body)
-        if envelope.best_of > request.params.n:
-            raise InvalidRequest(f"best_of={envelope.best_of} exceeds n; raise n and choose by logprobs", "best_of")
-        if isinstance(request, ChatRequest):
-            return Generation(pipeline.chat(request), ChatReply(name, include_usage), envelope.stream)
-        return Generation(pipeline.complete(request), CompletionReply(name, include_usage), envelope.stream)
-
-
-def _abandon(started: asyncio.Future[Generation]) -> None:
-    if not started.cancelled() and not started.exception():
-        started.result().job.cancel()

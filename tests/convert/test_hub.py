@@ -1,18 +1,14 @@
-"""`resolve` against a mock hub on loopback. The client reads its address at import, so it runs in a child."""
+"""`resolve` against a mock hub on loopback."""
 
-import hashlib
 import json
 import os
-import re
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from jaxinfer_convert import CheckpointError, resolve
 
-COMMIT = "1" * 40
+from tests.convert.mock_hub import mock_hub
 
 
 def index(*shards):
@@ -20,7 +16,7 @@ def index(*shards):
 
 
 NEEDED = {
-    "test/single": {"config.json": "{}", "tokenizer.json": "{}", "model.safetensors": "single"},
+    "test/single": {"config.json": "{}", "tokenizer.json": "{}", "tekken.json": "{}", "model.safetensors": "single"},
     "test/sharded": {
         "config.json": "{}",
         "additional_chat_templates/tool_use.jinja": "template",
@@ -35,78 +31,53 @@ NEEDED = {
         "vit/clip/config.json": "{}",
         "vit/clip/pytorch_model.bin": "tower",
     },
-    "test/converted": {"config.json": "{}", "jaxinfer.json": "{}", "weights/embed.weight/.zarray": "array"},
+    "test/converted": {
+        "config.json": "{}",
+        "jaxinfer.json": '{"format_version": 1}',
+        "weights/embed.weight/.zarray": "array",
+    },
 }
 CLUTTER = dict.fromkeys(["pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "modeling.py"], "clutter")
 REPOS = {name: files | CLUTTER for name, files in NEEDED.items()} | {
     "test/gated": {"config.json": "{}"},
+    "test/unlisted": {"config.json": "{}"},
     "test/model-GGUF": {"model-Q4_K_M.gguf": "GGUF"},
 }
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        repo, rest = re.match(r"(?:/api/models)?/([^/]+/[^/?]+)([^?]*)", self.path).groups()
-        file = rest.partition(f"/resolve/{COMMIT}/")[2]
-        if repo not in REPOS:
-            return self.reply(401, "", {"X-Error-Code": "RepoNotFound"})
-        if file and repo == "test/gated":
-            return self.reply(403, "", {"X-Error-Code": "GatedRepo"})
-        if file:
-            return self.reply(200, REPOS[repo][file], {"X-Repo-Commit": COMMIT, "ETag": digest(REPOS[repo][file])})
-        tree = [{"type": "file", "path": n, "size": len(text), "oid": digest(text)} for n, text in REPOS[repo].items()]
-        info = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name} for name in REPOS[repo]]}
-        self.reply(200, json.dumps(tree if rest.startswith("/tree") else info), {})
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body, headers):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body.encode())
-
-    def log_message(self, *args):
-        pass
-
-
-def digest(text):
-    return hashlib.sha1(text.encode()).hexdigest()
 
 
 CHILD = """
 import json, sys
 from jaxinfer_convert import CheckpointError, resolve
-def outcome(name):
+def outcome(request):
+    name, _, revision = request.removesuffix("?").partition("@")
     try:
-        folder = resolve(name.removesuffix("?"), weights=not name.endswith("?"))
+        folder = resolve(name, weights=not request.endswith("?"), revision=revision or None)
     except CheckpointError as error:
         return str(error)
     return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
-print(json.dumps({name: outcome(name) for name in sys.argv[1:]}))
+print(json.dumps({request: outcome(request) for request in sys.argv[1:]}))
 """
+
+
+def resolved(hub, home, requests, **settings):
+    """For each `NAME` or `NAME@REVISION`, its files or its error. A final "?" asks for no weights."""
+    inherited = {key: os.environ[key] for key in ("PATH", "PYTHONPATH") if key in os.environ}
+    env = inherited | {"HOME": str(home)} | hub.environment(home) | settings
+    child = subprocess.run([sys.executable, "-c", CHILD, *requests], env=env, capture_output=True, text=True)
+    assert (child.returncode, child.stderr) == (0, "")
+    return json.loads(child.stdout)
 
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    """For each name, its files or its error: with the hub, then offline. A final "?" asks for no weights."""
+    """With the hub, then offline."""
     home = tmp_path_factory.mktemp("hub")
-
-    def run(names, **settings):
-        inherited = {key: os.environ[key] for key in ("PATH", "PYTHONPATH") if key in os.environ}
-        local = {"HOME": str(home), "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
-        env = inherited | local | {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1"} | settings
-        child = subprocess.run([sys.executable, "-c", CHILD, *names], env=env, capture_output=True, text=True)
-        assert (child.returncode, child.stderr) == (0, "")
-        return json.loads(child.stdout)
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        online = run(["test/single?", *REPOS, "test/mispelt", "not a name"])
-        offline = run([*NEEDED, "test/uncached"], HF_HUB_OFFLINE="1")
-        server.shutdown()
+    with mock_hub() as hub:
+        for repo, files in REPOS.items():
+            hub.publish(repo, files)
+        hub.publish("test/half", NEEDED["test/single"])
+        online = resolved(hub, home, ["test/single?", "test/half?", *REPOS, "test/mispelt", "not a name"])
+        offline = resolved(hub, home, [*NEEDED, "test/uncached", "test/half"], HF_HUB_OFFLINE="1")
     return online, offline
 
 
@@ -117,7 +88,34 @@ def test_only_the_needed_files_are_downloaded_and_they_serve_offline(repo, outco
 
 
 def test_weights_can_be_left_out(outcomes):
-    assert outcomes[0]["test/single?"].keys() == {"config.json", "tokenizer.json"}
+    assert outcomes[0]["test/single?"].keys() == {"config.json", "tokenizer.json", "tekken.json"}
+
+
+def test_a_revision_is_a_branch_or_a_commit_and_serves_offline(tmp_path):
+    old, new = ({"config.json": "{}", "model.safetensors": text} for text in ("old", "new"))
+    with mock_hub() as hub:
+        commit = hub.publish("test/model", old, "v1")
+        hub.publish("test/model", new)
+        wanted = {"test/model": new, "test/model@v1": old, f"test/model@{commit}": old}
+        online = resolved(hub, tmp_path, [*wanted, "test/model@v2"])
+        offline = resolved(hub, tmp_path, [*wanted, "test/model@v2"], HF_HUB_OFFLINE="1")
+    assert online.pop("test/model@v2").startswith("test/model has no revision v2; give one of")
+    assert "not wholly in the local cache at revision v2" in offline.pop("test/model@v2")
+    assert online == offline == wanted
+
+
+def test_the_disk_must_hold_the_weights_unless_another_commit_has_brought_them(tmp_path):
+    model = {"config.json": "{}", "model.safetensors": "weights"}
+    with mock_hub() as hub:
+        hub.publish("test/model", model)
+        resolved(hub, tmp_path, ["test/model"])
+        hub.claimed_sizes["model.safetensors"] = 10**18
+        hub.publish("test/model", model | {"README.md": "only this is new"})
+        hub.publish("test/model", model | {"model.safetensors": "retrained"}, "retrained")
+        found = resolved(hub, tmp_path, ["test/model", "test/model@retrained"])
+    assert found["test/model"] == model
+    assert "make room, or set HF_HUB_CACHE" in found["test/model@retrained"]
+    assert hub.downloads.count("model.safetensors") == 1
 
 
 @pytest.mark.parametrize(
@@ -127,6 +125,8 @@ def test_weights_can_be_left_out(outcomes):
         ("test/mispelt", "is neither a folder nor a model on the hub"),
         ("not a name", "is neither a folder nor a model on the hub"),
         ("test/model-GGUF", "is in GGUF format"),
+        ("test/unlisted", "is not a folder, is not wholly in the local cache, and the hub answered 404 to http"),
+        ("test/half", "is not a folder, is not wholly in the local cache"),
         ("test/uncached", "is not a folder, is not wholly in the local cache"),
     ],
 )

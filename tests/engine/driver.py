@@ -14,8 +14,9 @@ from tests.reference import tiny
 SMALL = {"dtype": "float32", "tp": 1, "max_num_seqs": 8, "max_step_tokens": 8, "max_model_len": 64}
 
 
-def load(name="granitemoe", logits_fn=None, **options):
-    return closing(Engine.load(tiny.checkpoint(name), EngineOptions(**SMALL | options), logits_fn=logits_fn))
+def load(name="granitemoe", logits_fn=None, drafter=None, **options):
+    options = EngineOptions(**SMALL | options)
+    return closing(Engine.load(tiny.checkpoint(name), options, logits_fn=logits_fn, drafter=drafter))
 
 
 def greedy(prompt, max_tokens=12, score_prompt=False, **params):

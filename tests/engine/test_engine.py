@@ -4,7 +4,9 @@ import gc
 import queue
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +15,8 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 from jaxinfer.engine import engine as engine_module
-from jaxinfer.engine.request import Request
+from jaxinfer.engine import warmup
+from jaxinfer.engine.request import Pooling, Request
 from jaxinfer.errors import EngineError, InvalidOption, InvalidRequest, Overloaded
 from jaxinfer.sampling import SamplingParams
 from tests.engine.driver import compilations, greedy, load, run, tokens
@@ -67,12 +70,81 @@ def test_results_do_not_depend_on_preemption():
         ]
 
 
+@pytest.mark.parametrize("name", ["mistral", "gpt_oss"])
+def test_windows_give_pages_back_and_the_prefix_cache_stays_right(name):
+    expected = tiny.expected(name)
+    whole = expected.prompt + expected.continuation
+    with load(name, page_size=2, kv_cache_tokens=40, max_model_len=len(whole), max_num_seqs=1) as engine:
+        assert len(whole) > engine.sizes.kv_cache_tokens
+        first, again = run(engine, greedy(expected.prompt, 6)), run(engine, greedy(whole[:-6], 6))
+        assert tokens(*first) + tokens(*again) == expected.continuation
+        assert again[0][0].cached_tokens >= len(expected.prompt)
+        np.testing.assert_allclose(engine.logits(expected.prompt), expected.logits, atol=2e-3)
+
+
+def test_a_request_with_logprobs_may_end_on_a_stop_token_while_the_next_step_is_in_flight(engine):
+    (stopped,) = run(engine, greedy(PROMPT, logprobs=1, stop_token_ids=[CONTINUATION[2]]))
+    assert stopped[-1].finish_reason == "stop" and all(update.logprobs for update in stopped)
+    (later,) = run(engine, greedy(PROMPT))
+    assert tokens(later) == CONTINUATION[:12]
+
+
+def test_a_likeliest_token_has_one_logprob_however_the_device_rounds(engine, monkeypatch):
+    score = engine._runner.score
+
+    def rounded_apart(*arguments):
+        logprob, *rest = score(*arguments)
+        return np.nextafter(logprob, np.float32(0)), *rest
+
+    monkeypatch.setattr(engine._runner, "score", rounded_apart)
+    ((update,),) = run(engine, greedy(PROMPT + CONTINUATION, 0, score_prompt=True, logprobs=1))
+    scores = update.prompt_logprobs[len(PROMPT) - 1 :]
+    assert [each.top for each in scores] == [((t, each.logprob),) for t, each in zip(CONTINUATION, scores, strict=True)]
+
+
+def test_scores_that_are_not_numbers_are_an_error(engine):
+    params = engine.params
+    engine.update_params(params | {"head": jax.tree.map(lambda weight: weight * np.nan, params["head"])})
+    try:
+        ((update,),) = run(engine, greedy(PROMPT, 0, score_prompt=True))
+    finally:
+        engine.update_params(params)
+    assert isinstance(update.error, EngineError) and "not numbers" in str(update.error)
+
+
+def test_closing_does_not_wait_for_the_requests_that_a_change_of_weights_waits_for():
+    with load(max_num_seqs=1, max_step_tokens=1) as engine, ThreadPoolExecutor(1) as thread:
+        params, posted, post = engine.params, threading.Event(), engine._inbox.put
+        engine.submit([greedy(PROMPT[:1], 60, ignore_eos=True)] * 200, lambda update: None)
+        engine._inbox = SimpleNamespace(
+            put=lambda task: (post(task), posted.set()), get=engine._inbox.get, empty=engine._inbox.empty
+        )
+        swap = thread.submit(engine.update_params, params)
+        assert posted.wait(600)
+        engine.close()
+    assert isinstance(swap.exception(), EngineError)
+    assert engine.stats().generated_tokens < 200 * 60
+
+
 def test_a_cached_prefix_is_reported_and_changes_neither_tokens_nor_prompt_logprobs(engine):
     run(engine, greedy(PROMPT))
     again, scored = run(engine, greedy(PROMPT), greedy(PROMPT, score_prompt=True))
     assert again[0].cached_tokens == (len(PROMPT) - 1) // 16 * 16
     assert tokens(again) == tokens(scored) == CONTINUATION
     np.testing.assert_allclose([entry.logprob for entry in scored[0].prompt_logprobs], PROMPT_LOGPROBS, atol=2e-3)
+
+
+def test_flushing_forgets_prefixes_and_spares_a_running_request(engine):
+    run(engine, greedy(PROMPT))
+    news = queue.SimpleQueue()
+    engine.submit([greedy(PROMPT)], news.put)
+    first = news.get(timeout=900)
+    engine.flush_cache()
+    assert first.cached_tokens > 0
+    assert tokens([first, *(news.get(timeout=900) for _ in CONTINUATION[1:])]) == CONTINUATION
+    (updates,) = run(engine, greedy(PROMPT))
+    assert (updates[0].cached_tokens, tokens(updates)) == (0, CONTINUATION)
+    assert engine.stats().cache_use == 0
 
 
 def test_a_cancelled_prefill_frees_its_pages_and_leaves_nothing_wrong():
@@ -121,11 +193,12 @@ def test_nothing_compiles_after_warm_up():
         {"mirostat": 2, "seed": 1},
         {"logit_bias": {3: 5}, "repeat_penalty": 1.2, "min_tokens": 1},
     ]
-    with load(tp=2, max_num_seqs=10, max_step_tokens=16) as engine:
+    with load(tp=2, max_num_seqs=8, max_step_tokens=16) as engine:
         with compilations() as seen:
-            engine.warm_up()
+            warmup.Compilation.of(engine._runner.programs).start().wait(progress=False)
         assert seen
         with compilations() as seen:
+            engine.warm_up()  # its runs must find the programs that were compiled from abstract arrays
             for count in (1, 2, 9, 14, 1):
                 requests = [
                     Request(
@@ -138,6 +211,7 @@ def test_nothing_compiles_after_warm_up():
                 ]
                 assert all(tokens(updates) for updates in run(engine, *requests))
             engine.logits(PROMPT)
+            run(engine, *(replace(greedy(PROMPT, 0), pooling=Pooling(range(3, 4), labels)) for labels in [(), (5,)]))
         assert seen == []
 
 
@@ -162,6 +236,14 @@ def test_a_full_queue_refuses_more(engine, monkeypatch):
     monkeypatch.setattr(engine_module, "MAX_WAITING", 3)
     with pytest.raises(Overloaded, match="limit is 3"):
         engine.submit([greedy([1])] * 4, print)
+
+
+def test_a_queue_that_bulk_requests_have_filled_still_takes_a_single_one(engine, monkeypatch):
+    monkeypatch.setattr(engine, "_posted", engine_module.MAX_WAITING)
+    with pytest.raises(Overloaded):
+        engine.submit([greedy([1])] * 2, print)
+    assert tokens(*run(engine, greedy(PROMPT))) == CONTINUATION
+    engine.params  # noqa: B018  (waits until the engine has counted the request)
 
 
 def test_a_constraint_that_raises_fails_its_request_alone(engine):

@@ -4,7 +4,6 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from jaxinfer_convert import resolve
 
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.options import EngineOptions
@@ -26,7 +25,7 @@ def test_greedy_tokens_and_logprobs_are_those_of_transformers_alone_and_in_a_bat
         dtype="float32", ep=ep, tp=tp, max_num_seqs=8, max_model_len=1024, kv_cache_tokens=2048, prefix_cache=False
     )
     cases = real.cases(model)
-    with closing(Engine.load(resolve(model), options)) as engine:
+    with closing(Engine.load(real.fetch(model), options)) as engine:
         for case in cases:
             (updates,) = run(engine, greedy(case.prompt, len(case.continuation), score_prompt=True, logprobs=0))
             assert updates[0].prompt_logprobs

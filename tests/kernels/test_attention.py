@@ -1,18 +1,19 @@
 """Every attention back end against a loop over tokens and heads. The Pallas kernels run under the interpreter."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from types import SimpleNamespace
 
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxinfer.errors import InvalidOption
-from jaxinfer.kernels.attention import gpu, tpu, xla
+from jaxinfer.kernels import tiles
+from jaxinfer.kernels.attention import fp8, gpu, tpu, xla
 from jaxinfer.kernels.attention.layout import AttentionSpec, Layout
-from tests.kernels.interpreters import jit, ragged_attention
+from tests.kernels.interpreters import jit, stand_in
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 BACKENDS = {"xla": xla, "gpu": gpu, "tpu": tpu}
@@ -27,6 +28,12 @@ class Case:
     dtype: str = "float32"
     page_size: int = 128
     cores: int = 16  # of the imagined GPU: the more, the more ways a tile's keys are split
+    fp8_cache: bool = False
+    shared: tuple = ()  # for each sequence, how many leading tokens it has in common with the last
+
+    @property
+    def cache_dtype(self):
+        return jnp.dtype(ml_dtypes.float8_e4m3fn if self.fp8_cache else self.dtype)
 
 
 def heads(count, kv_heads, size, **rest):
@@ -34,6 +41,11 @@ def heads(count, kv_heads, size, **rest):
 
 
 DECODE, IDLE = ((0, 1), (15, 1), (16, 1), (199, 1)), ()
+SHARING = (
+    ((70, 1), (620, 1), (560, 1), (60, 1), (630, 1)),  # the fourth shares too little to join the others
+    ((3, 1), (610, 3), (600, 1), (48, 60), (608, 7)),
+    ((9, 1), (40, 1)),  # the rest of the second's table is stale
+)
 CASES = {
     "mixed_then_decode_then_idle": Case(heads(4, 2, 128), (*Case.steps, DECODE, IDLE, ((5, 24),))),
     "size_64_window": Case(heads(8, 4, 64, window=20), (((150, 1), (0, 30), (200, 45), (19, 1)),), 80, "bfloat16", 32),
@@ -42,20 +54,41 @@ CASES = {
     "sinks_and_window": Case(heads(6, 2, 64, window=100, sinks=True), page_size=16),
     "pages_of_16_in_bfloat16": Case(heads(3, 1, 32), (DECODE,), 8, "bfloat16", 16),
     "latent": Case(heads(20, 1, 112, latent_dim=96), page_size=4),
+    "chunks_of_32": Case(
+        heads(4, 2, 32, window=32, chunked=True),
+        (((150, 1), (0, 40), (63, 1), (20, 70), (64, 1)), IDLE),
+        120,
+        page_size=16,
+    ),
+    "shared_prefix": Case(heads(16, 2, 32, sinks=True), SHARING, 72, page_size=16, cores=64, shared=(0, 608, 560, 48)),
 }
-SLOW_CASES = {
-    "small_pages_window": Case(heads(2, 1, 32, window=16), (*Case.steps, DECODE), page_size=8),
-    "long_prefill": Case(heads(3, 1, 32), (((70, 1), (30, 400), (0, 113)),), tokens=520, page_size=256),
-} | {
-    f"{count}_over_{kv_heads}_size_{size}_{dtype}": Case(heads(count, kv_heads, size), dtype=dtype)
-    for count, kv_heads, size in [(32, 8, 128), (16, 16, 80), (12, 12, 128), (10, 5, 64), (4, 2, 256), (32, 1, 64)]
-    for dtype in TOLERANCE
-}
+CASES |= {f"fp8_{name}": replace(CASES[name], fp8_cache=True) for name in ("size_64_window", "latent")}
+SLOW_CASES = (
+    {
+        f"fp8_{name}": replace(CASES[name], fp8_cache=True)
+        for name in ("mixed_then_decode_then_idle", "size_80_no_sharing", "size_256_one_token", "sinks_and_window")
+    }
+    | {
+        "fp8_one_kv_head": Case(heads(3, 1, 32), (DECODE,), 8, "bfloat16", 16, fp8_cache=True),
+        "fp8_four_heads_of_256": Case(heads(8, 4, 256), dtype="bfloat16", fp8_cache=True),
+        "narrow_heads_in_spare_wide_ones": Case(heads(8, 4, 128, window=20, pool_heads=(3, 256)), dtype="bfloat16"),
+        "small_pages_window": Case(heads(2, 1, 32, window=16), (*Case.steps, DECODE), page_size=8),
+        "shared_prefix_wide_group": Case(heads(18, 2, 32), SHARING, 72, page_size=16, shared=(0, 608, 560, 48)),
+        "long_prefill": Case(heads(3, 1, 32), (((70, 1), (30, 400), (0, 113)),), tokens=520, page_size=256),
+    }
+    | {
+        f"{count}_over_{kv_heads}_size_{size}_{dtype}": Case(heads(count, kv_heads, size), dtype=dtype)
+        for count, kv_heads, size in [(32, 8, 128), (16, 16, 80), (12, 12, 128), (10, 5, 64), (4, 2, 256), (32, 1, 64)]
+        for dtype in TOLERANCE
+    }
+)
 
 
 def naive(q, keys, values, position, spec, sinks):
     """One token's output, in float64."""
     first = max(0, position + 1 - spec.window) if spec.window else 0
+    if spec.chunked:
+        first = position // spec.window * spec.window
     out = []
     for head in range(spec.heads):
         kv_head = head // (spec.heads // spec.kv_heads)
@@ -73,15 +106,18 @@ class Bench:
     def __init__(self, backend, case):
         self.case, self.rng = case, np.random.default_rng(0)
         self.width = -(-self.longest // case.page_size)
-        self.pool = backend.pool_shape(case.spec, self.seqs * self.width + 1, case.page_size, jnp.dtype(case.dtype))
+        self.pool = backend.pool_shape(
+            case.spec.as_pooled, self.seqs * self.width + 1, case.page_size, case.cache_dtype
+        )
         self.sinks = self.rng.normal(2, 1, case.spec.heads).astype(np.float32) if case.spec.sinks else None
-        device = SimpleNamespace(platform="cpu", core_count=case.cores)
-        attend = partial(backend.attend, spec=case.spec, sinks=self.sinks, device=device)
+        hardware = stand_in(backend, case.cores)
+        attend = partial(backend.attend, spec=case.spec, sinks=self.sinks, hardware=hardware)
         self.attend = jit(attend)
         self.write = jit(lambda *args: attend(*args)[1])  # the unused attention is never compiled
 
-    def random(self, *shape):
-        return self.rng.normal(size=shape).astype(jnp.dtype(self.case.dtype)).astype(np.float64)
+    def random(self, heads, dtype):
+        shape = self.seqs, self.longest, heads, self.case.spec.head_dim
+        return self.rng.normal(size=shape).astype(dtype).astype(np.float64)
 
     def step(self, chunks, pages, pool, tokens, data):
         """The arguments of `attend`, with NaN in every padding row."""
@@ -99,13 +135,20 @@ class Bench:
 
     def check(self, chunks):
         spec, dtype = self.case.spec, jnp.dtype(self.case.dtype)
-        sizes = spec.heads, spec.kv_heads, spec.kv_heads
-        q, k, v = data = [self.random(self.seqs, self.longest, count, spec.head_dim) for count in sizes]
+        q = self.random(spec.heads, dtype)
+        k, v = (self.random(spec.kv_heads, self.case.cache_dtype) for _ in range(2))
+        data = q, k, v
         pages = 1 + self.rng.permutation(self.seqs * self.width).reshape(self.seqs, -1)
-        pool = np.full(self.pool.shape, np.nan, dtype).view(self.pool.dtype)
+        for seq, common in enumerate(self.case.shared):
+            k[seq, :common], v[seq, :common] = k[-1, :common], v[-1, :common]
+            pages[seq, : common // self.case.page_size] = pages[-1, : common // self.case.page_size]
+        values_in_pool = self.pool.size * self.pool.dtype.itemsize // self.case.cache_dtype.itemsize
+        pool = np.full(values_in_pool, np.nan, self.case.cache_dtype).view(self.pool.dtype).reshape(self.pool.shape)
 
         earlier = [(0, cached) for cached, _ in chunks]
-        pool = self.write(*self.step(earlier, pages, pool, 2 * self.longest, data))
+        pool = self.write(
+            *self.step(earlier, pages, pool, max(2 * self.longest, sum(cached for cached, _ in chunks)), data)
+        )
         out, _ = self.attend(*self.step(chunks, pages, pool, self.case.tokens, data))
         values = k[..., : spec.latent_dim] if spec.latent_dim else v
         expected = [
@@ -139,7 +182,7 @@ def test_equals_a_naive_loop_whatever_the_stale_memory_holds(backend, case):
 @pytest.mark.slow
 def test_an_idle_step_leaves_no_tpu_transfer_pending(monkeypatch, capsys):
     """Only this, the slower interpreter, keeps count of the semaphores."""
-    monkeypatch.setattr(tpu, "ragged_paged_attention", ragged_attention(interpret=pltpu.InterpretParams()))
+    monkeypatch.setattr(tpu, "interpreted_attention", partial(tpu.interpreted_attention, pltpu.InterpretParams()))
     Bench(tpu, Case(heads(2, 1, 128), tokens=8)).check(IDLE)
     assert "non-zero count" not in capsys.readouterr().out
 
@@ -151,12 +194,80 @@ def test_only_the_tpu_refuses_a_case_and_it_says_why():
         for name, case in (CASES | SLOW_CASES).items()
         if (reason := backend.unsupported(case.spec, jnp.dtype(case.dtype)))
     }
-    assert refused.keys() == {("tpu", name) for name in ("sinks_and_window", "latent", "4_over_2_size_256_float32")}
+    names = (
+        "shared_prefix",
+        "sinks_and_window",
+        "fp8_sinks_and_window",
+        "latent",
+        "fp8_latent",
+        "4_over_2_size_256_float32",
+    )
+    assert refused.keys() == {("tpu", name) for name in names}
     assert "sinks" in refused["tpu", "sinks_and_window"] and "MLA" in refused["tpu", "latent"]
 
 
 def test_narrow_heads_waste_no_tpu_cache():
     assert tpu.pool_shape(heads(16, 8, 64), 1, 1, jnp.bfloat16).size == 2 * 8 * 64
+
+
+@pytest.mark.parametrize("backend", BACKENDS.values(), ids=BACKENDS)
+@pytest.mark.parametrize("spec", [heads(32, 8, 128), heads(16, 8, 64), heads(8, 4, 256), heads(32, 32, 80)], ids=str)
+def test_an_fp8_pool_takes_half_the_bytes(backend, spec):
+    narrow, wide = (backend.pool_shape(spec, 3, 64, dtype) for dtype in (fp8.FP8, jnp.bfloat16))
+    assert 2 * narrow.size * narrow.dtype.itemsize == wide.size * wide.dtype.itemsize
+
+
+@pytest.mark.parametrize("backend", [gpu, tpu], ids=["gpu", "tpu"])
+def test_tiles_are_tuned_apart_for_an_fp8_cache(backend, monkeypatch):
+    keys = []
+
+    def choose(self, kernel, shape, default, candidates):
+        keys.append(tiles.entry_key(kernel, shape))
+        return default
+
+    monkeypatch.setattr(tiles.TileTable, "choose", choose)
+    for fp8_cache in (False, True):
+        bench = Bench(backend, Case(heads(2, 2, 128), cores=1, fp8_cache=fp8_cache))
+        bench.attend.trace(*bench.step(IDLE, np.zeros((5, 5)), bench.pool, 1, [np.zeros((1, 1, 2, 128))] * 3))
+    assert keys[0].endswith("dtype=float32") and keys[1:] == [f"{keys[0]} cache=fp8"]
+
+
+def test_every_fp8_code_is_read_as_ml_dtypes_reads_it():
+    codes = np.arange(-128, 128).astype(np.int8)
+    values = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    np.testing.assert_array_equal(
+        np.asarray(jit(fp8.from_codes)(codes))[np.isfinite(values)], values[np.isfinite(values)]
+    )
+
+
+def test_fp8_rounds_to_the_nearest_code_and_clips_what_is_beyond_the_largest():
+    rng, scales = np.random.default_rng(0), np.float32([0.25, 4])
+    x = (rng.normal(size=(64, 2, 64)) * 2.0 ** rng.integers(-12, 14, (64, 2, 64))).astype(np.float32)
+    expected = np.clip(x / scales[:, None], -448, 448).astype(ml_dtypes.float8_e4m3fn)
+    np.testing.assert_array_equal(np.asarray(jit(fp8.quantize)(x, scales)).view(np.int8), expected.view(np.int8))
+
+
+def score_errors(keys, rounded, queries):
+    """The typical error of any token's query on any token's key."""
+    return np.einsum("thd,shd->hts", queries, np.asarray(rounded, np.float64) - keys).std()
+
+
+@pytest.mark.parametrize(("in_common", "most"), [(4, 0.6), (0, 1.1)], ids=["alike", "unrelated"])
+def test_keys_rounded_for_their_queries_give_truer_scores_if_queries_are_alike_and_cost_little_if_not(in_common, most):
+    rng = np.random.default_rng(0)
+    sizes = np.where(np.arange(64) < 2, 8, 1)  # real models have a few large channels
+    means = in_common * sizes * rng.choice([-1, 1], (2, 2, 64))
+    q, k = (np.float32(mean + 2 * rng.normal(size=(200, 2, 64))) for mean in means)
+    nearest = k.astype(ml_dtypes.float8_e4m3fn)
+    assert score_errors(k, jit(fp8.quantize_for_queries)(k, q), q) < most * score_errors(k, nearest, q)
+
+
+def test_no_query_moves_a_key_far():
+    k = np.float32(np.random.default_rng(0).normal(size=(4, 1, 64)))
+    k[3, 0, 0] = 1e6
+    q = np.float32([[np.zeros(64)], [np.eye(64)[0]], [np.eye(64)[0] + 1e-3], [np.ones(64)]])
+    rounded, clipped = np.asarray(jit(fp8.quantize_for_queries)(k, q), np.float32), np.clip(k, -448, 448)
+    assert (np.linalg.norm(rounded - clipped, axis=-1) < np.linalg.norm(k[0]) / 16).all()
 
 
 def test_a_page_table_too_large_for_a_tpu_is_refused_with_advice():

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from jaxinfer.kernels.experts import gpu, tpu, xla
 from jaxinfer.kernels.experts.assignments import argsort
 from jaxinfer.kernels.experts.weights import ExpertWeights
 from jaxinfer.layers.activation import Glu
-from tests.kernels.interpreters import jit
+from tests.kernels.interpreters import jit, processor, stand_in
 from tests.kernels.packing import FORMS
 
 pytestmark = pytest.mark.usefixtures("interpreted")
@@ -83,6 +82,20 @@ def routings(case, rng):
 )
 @pytest.mark.parametrize("backend", BACKENDS.values(), ids=BACKENDS)
 def test_equals_a_naive_loop_and_ignores_unchosen_experts_and_padding(backend, case):
+    check(backend, case, stand_in(backend))
+
+
+@pytest.mark.parametrize("tokens", [13, 45])
+def test_so_does_a_cpu_that_takes_every_expert_in_passes(tokens):
+    check(xla, Case(tokens, 2, 4, 40, 24, bias=True), processor(vector_registers=16))
+
+
+def test_so_does_a_cpu_that_multiplies_in_bfloat16():
+    case = Case(130, 2, 4, 40, 24, "bfloat16", bias=True)
+    check(xla, case, processor(32, multiplies_bfloat16=True), as_bits=True)
+
+
+def check(backend, case, hardware, as_bits=False):
     rng, dtype = np.random.default_rng(0), jnp.dtype(case.dtype)
 
     def random(*shape, scale=1.0):
@@ -98,10 +111,7 @@ def test_equals_a_naive_loop_and_ignores_unchosen_experts_and_padding(backend, c
     if case.form:
         packed, floats = zip(*(FORMS[case.form].random(shape, rng, backend is tpu) for shape in matrices), strict=True)
         stored, weights = ExpertWeights(*packed, *stored[2:]), ExpertWeights(*floats, *weights[2:])
-    assert backend.unsupported(stored) is None
-    run = jit(
-        partial(backend.experts, activation=Glu(case.activation), device=SimpleNamespace(platform="cpu", core_count=4))
-    )
+    run = jit(partial(backend.experts, activation=Glu(case.activation), hardware=hardware))
 
     for name, chosen in routings(case, rng):
         x, gates = random(case.tokens, case.hidden), rng.dirichlet(np.ones(case.k), case.tokens).astype(np.float32)
@@ -111,6 +121,8 @@ def test_equals_a_naive_loop_and_ignores_unchosen_experts_and_padding(backend, c
         for stack in jax.tree.leaves(poisoned):
             if jnp.issubdtype(stack.dtype, jnp.floating):
                 stack[~np.isin(np.arange(case.experts), chosen)] = np.nan
+        if as_bits:
+            poisoned = ExpertWeights(*(stack.view(np.uint16) for stack in poisoned[:2]), *poisoned[2:])
         out = run(x.astype(dtype), chosen, gates, poisoned)
         assert out.dtype == dtype
         expected = naive(x, chosen, gates, weights, case.activation)

@@ -9,7 +9,7 @@ import pytest
 
 from jaxinfer.kernels import Kernels
 from jaxinfer.kernels.matmul import gpu, tpu
-from tests.kernels.interpreters import jit
+from tests.kernels.interpreters import jit, stand_in
 from tests.kernels.packing import FORMS
 
 pytestmark = pytest.mark.usefixtures("interpreted")
@@ -24,6 +24,9 @@ CASES = [  # tokens, outputs, inputs
     ("mxfp4", (2, 1100, 64), "float32"),
     ("awq", (17, 24, 2304), "float32"),
     ("gptq_act_order", (5, 24, 200), "float32"),
+    ("int4", (1, 24, 1100), "bfloat16"),
+    ("awq", (1, 24, 600), "bfloat16"),
+    ("int8_with_zeros", (40, 24, 50), "bfloat16"),
 ]
 
 
@@ -33,8 +36,7 @@ def test_a_dense_layer_equals_the_unpacked_product(backend, form, sizes, dtype):
     rng, (tokens, outputs, inputs) = np.random.default_rng(0), sizes
     weight, floats = FORMS[form].random((outputs, inputs), rng, turned=backend is tpu)
     x = rng.standard_normal((tokens, inputs)).astype(jnp.dtype(dtype))
-    device = SimpleNamespace(platform="cpu", core_count=4)
-    out = jit(partial(backend.dense, dtype=jnp.float32, device=device))(x, weight)
+    out = jit(partial(backend.dense, dtype=jnp.float32, hardware=stand_in(backend)))(x, weight)
     assert out.dtype == jnp.float32
     np.testing.assert_allclose(out, x.astype(float) @ floats.T, atol=TOLERANCE[dtype], rtol=0)
 
@@ -43,5 +45,7 @@ def test_a_gpu_too_old_for_the_kernel_still_multiplies():
     rng = np.random.default_rng(0)
     weight, floats = FORMS["gptq_act_order"].random((24, 200), rng, turned=False)
     x = rng.standard_normal((3, 200), np.float32)
-    kernels = Kernels(SimpleNamespace(platform="gpu", compute_capability="7.5"), jnp.float32)
+    kernels = Kernels.select(
+        "auto", SimpleNamespace(platform="gpu", device_kind="T4", compute_capability="7.5"), "float32"
+    )
     np.testing.assert_allclose(jit(kernels.linear)(x, weight), x @ floats.T, atol=TOLERANCE["float32"], rtol=0)

@@ -7,7 +7,8 @@ import pytest
 from flax import nnx
 
 from jaxinfer.kernels import Kernels
-from jaxinfer.kernels.attention.layout import Layout
+from jaxinfer.layers.batch import PageTable, Spans
+from jaxinfer.layers.vision.patches import cut
 from tests.models.params import build, loaded
 from tests.reference import tiny
 
@@ -15,7 +16,14 @@ from tests.reference import tiny
 def test_vision_gives_the_embeddings_of_transformers():
     expected = tiny.expected_with_image()
     vision = loaded(build(tiny.checkpoint("yi_vl")).vision)
-    np.testing.assert_allclose(jax.jit(vision.__call__)(expected.pixels), expected.embeddings, atol=1e-4)
+
+    def see(patches):
+        x, layout = vision.enter(patches)
+        for layer in vision.layers:
+            x = layer(x, layout)
+        return vision.leave(x, [], patches.places)
+
+    np.testing.assert_allclose(jax.jit(see)(cut(vision.config, expected.pixels, 16)), expected.embeddings, atol=1e-4)
 
 
 def test_padding_tokens_go_to_no_expert():
@@ -27,7 +35,7 @@ def test_padding_tokens_go_to_no_expert():
 
 def test_latent_attention_caches_one_latent_and_one_rotary_key_a_token():
     spec = build(tiny.checkpoint("deepseek_v3")).layers[0].attention_spec
-    assert Kernels(jax.devices()[0], jnp.float32).pool_shape(spec, 1, 1).size == 32 + 8
+    assert Kernels.select("auto", jax.devices()[0], jnp.float32).pool_shape(spec, 1, 1).size == 32 + 8
 
 
 @pytest.mark.parametrize(
@@ -43,8 +51,9 @@ def test_all_reduces_of_a_layer_and_its_types_in_bfloat16(name, count, monkeypat
         return jax.ShapeDtypeStruct(jax.NamedSharding(mesh, lazy.spec).shard_shape(lazy.shape), lazy.dtype)
 
     def step(state, x, pool):
-        layout = Layout(*(jnp.zeros(shape, jnp.int32) for shape in (8, 8, 3, 2, (2, 4), 1)))
-        return nnx.merge(graph, state)(x, pool, layout, model.embed.context(layout.positions))[0]
+        spans = Spans(*(jnp.zeros(size, jnp.int32) for size in (8, 3, 2, 1)))
+        table = PageTable(jnp.zeros((2, 4), jnp.int32), jnp.zeros(8, jnp.int32))
+        return nnx.merge(graph, state)(x, pool, model.embed.batch(spans, (table,)))[0]
 
     x = jax.ShapeDtypeStruct((8, model.embed.config.hidden_size), jnp.bfloat16)
     pool = model.embed.kernels.pool_shape(model.layers[1].attention_spec, 4, 16)

@@ -10,10 +10,11 @@ from jaxinfer.models import Decoder, abstract_weights, open_weights, read_config
 from jaxinfer.models.quantization import with_quantizer
 
 
-def build(folder, ep=1, tp=1, dtype=np.float32, abstract=False, quantize=None, quantize_skip=()):
+def build(folder, ep=1, tp=1, dtype=np.float32, abstract=False, quantize=None, quantize_skip=(), kv_cache_dtype="auto"):
     config = with_quantizer(read_config(folder), quantize, quantize_skip)
     weights = abstract_weights(config) if abstract else open_weights(folder, config)
-    return Decoder(config, weights, AbstractMesh((ep, tp), ("expert", "tensor")), Kernels(jax.devices()[0], dtype))
+    kernels = Kernels.select("auto", jax.devices()[0], dtype).with_cache(kv_cache_dtype)
+    return Decoder(config, weights, AbstractMesh((ep, tp), ("expert", "tensor")), kernels)
 
 
 def lazy_params(model):

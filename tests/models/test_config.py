@@ -20,10 +20,10 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("name", [name for name in tiny.NAMES if not name.startswith(("xverse", "yi_vl"))])
+@pytest.mark.parametrize("name", [name for name in tiny.NAMES if not name.startswith(("xverse", "yi_vl", "kimi"))])
 def test_config_as_transformers_5_saves_it_means_the_same(name, read):
     new = tiny.manifest(name)["new_config"]
-    assert "rope_parameters" in new
+    assert "rope_parameters" in new or "layers_block_type" in new
     # It echoes the old keys that it was given, which a file that it wrote from scratch would not have.
     old_keys = ("rope_theta", "rope_scaling", "rope_local_base_freq", "sliding_window_pattern")
     assert read(new, without=old_keys) == read(CONFIGS[name])
@@ -80,9 +80,11 @@ def test_multimodal_gemma_takes_the_defaults_of_transformers(read):
     ("name", "changes", "message"),
     [
         ("llama", {"architectures": ["MambaForCausalLM"]}, "architecture 'MambaForCausalLM' is not supported"),
-        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "Classification' is not supported"),
+        ("llama", {"architectures": ["LlamaForTokenClassification"]}, "Classification' is not supported"),
+        ("llama", {"architectures": ["BertModel"]}, "'BertModel' is not supported"),
+        ("llama", {"architectures": ["LlamaModel"], "is_causal": False}, "bidirectional"),
         ("llama", {"architectures": None, "model_type": "bert"}, "model_type 'bert' is not supported"),
-        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type is 'dynamic', but must be"),
+        ("llama", {"rope_scaling": {"type": "spiral", "factor": 2}}, "rope_type is 'spiral', but must be"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor is missing"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is not supported"),
         ("llama", {"hidden_act": "tanh"}, "hidden_act is 'tanh'"),

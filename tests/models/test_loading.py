@@ -106,7 +106,8 @@ def test_preprocessor_config_gives_the_pixel_statistics(yi_vl):
     folder, _ = yi_vl
     (folder / TOWER_FOLDER / "preprocessor_config.json").write_text('{"image_mean": [0.5, 0.25, 0]}')
     vision = read_config(folder).vision
-    assert (vision.mean, vision.image_size, vision.tokens, vision.pad) == ((0.5, 0.25, 0), 28, 16, True)
+    assert (vision.mean, vision.image_size, vision.most_tokens) == ((0.5, 0.25, 0), 28, 16)
+    assert vision.framing.background == (127, 63, 0)
 
 
 EXPERT = "model.layers.1.mlp.experts.5.up_proj.weight"

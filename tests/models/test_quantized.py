@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax.sharding import AbstractMesh
-from jaxinfer_convert import CheckpointError, resolve
+from jaxinfer_convert import CheckpointError
 from jaxinfer_convert.quantized.computed import Constant
 from jaxinfer_convert.quantized.lazy import QuantizedSource
 from jaxinfer_convert.quantized.packed import Packed, pack, turn
@@ -17,6 +17,7 @@ from jaxinfer_convert.quantized.rounding import quantize
 
 from jaxinfer.errors import InvalidOption
 from jaxinfer.kernels import Kernels, linear
+from jaxinfer.kernels.hardware import Hardware
 from jaxinfer.models import Decoder, open_weights, read_config
 from tests.models.engines import assert_matches, load, score
 from tests.models.params import assert_same_params, build, lazy_params
@@ -34,7 +35,7 @@ def floats(name):
         return {key: quantize(Constant(value), form.kind).read() for key, (value, form) in chosen.items() if form}
     config = read_config(folder)
     weights = open_weights(folder, config)
-    Decoder(config, weights, AbstractMesh((1, 1), ("expert", "tensor")), Kernels(None, np.float32))
+    Decoder(config, weights, AbstractMesh((1, 1), ("expert", "tensor")), Kernels(Hardware("cpu"), np.float32))
     sources = [source for tensor in weights.taken.values() for source in tensor.sources]
     return {source.name: source.read() for source in sources if isinstance(source, QuantizedSource)}
 
@@ -59,7 +60,7 @@ def test_logits_match_transformers_on_the_dequantised_weights(name, ep, tp):
 @pytest.mark.real
 def test_int8_hardly_moves_a_real_models_logprobs_or_perplexity():
     case = real.cases(real.SMOLLM)[-1]
-    with load(resolve(real.SMOLLM), step=256, dtype="bfloat16", quantize="int8", max_model_len=1024) as engine:
+    with load(real.fetch(real.SMOLLM), step=256, dtype="bfloat16", quantize="int8", max_model_len=1024) as engine:
         moved = score(engine, case.prompt) - case.prompt_logprobs
     assert np.abs(moved).mean() < 0.1
     assert abs(np.expm1(-moved.mean())) < 0.02
@@ -119,7 +120,7 @@ def test_large_weight_takes_its_nominal_bits_and_is_multiplied_in_blocks(kind, b
     assert 8 * sum(part.read().nbytes for part in jax.tree.leaves(packed)) == bits * weight.size
     packed = jax.tree.map(lambda part: part.read(), turn(packed, 1, 1) if turned else packed)
     monkeypatch.setattr(linear, "CPU_BLOCK", 200_000)
-    product = jax.jit(lambda x, packed: linear.matmul(x, packed, "cpu"))(x, packed)
+    product = jax.jit(lambda x, packed: linear.matmul(x, packed, Hardware("cpu")))(x, packed)
     np.testing.assert_allclose(product, x @ rounded.read().T, atol=1e-4)
     assert not np.asarray(product)[:, 7].any()
 
@@ -145,6 +146,22 @@ def test_gptq_v2_stores_its_zero_points_as_they_are(tmp_path):
     zeros = {key: value + 0x11111111 for key, value in tensors("gptq_symmetric").items() if key.endswith("qzeros")}
     second = changed(tmp_path, "gptq_symmetric", {"checkpoint_format": "gptq_v2"}, zeros)
     assert_same_params(second, checkpoint("gptq_symmetric"))
+
+
+@pytest.mark.parametrize(
+    ("name", "packing", "shift"),
+    [
+        ("gptq_symmetric", "auto_round:auto_gptq", 0),
+        ("gptq_symmetric", "auto_round", 0x11111111),
+        ("gptq_symmetric", "auto_round:gptqmodel", 0x11111111),
+        ("awq", "auto_round:auto_awq", 0),
+    ],
+)
+def test_auto_round_is_read_as_the_format_that_it_packs_in(name, packing, shift, tmp_path):
+    zeros = {key: value + shift for key, value in tensors(name).items() if key.endswith("qzeros")}
+    settings = {"quant_method": "auto-round", "packing_format": packing, "data_type": "int"}
+    settings["extra_config"] = {"lm_head": {"bits": 4}}
+    assert_same_params(changed(tmp_path, name, settings, zeros), checkpoint(name))
 
 
 def test_old_gptq_has_its_settings_in_a_file_of_their_own_and_no_group_numbers(tmp_path):
@@ -176,6 +193,7 @@ def test_fp8_experts_may_be_fused_as_transformers_holds_them(tmp_path):
 
 
 UP, K = "model.layers.1.mlp.up_proj", "model.layers.1.self_attn.k_proj"
+AUTO_ROUND = {"quant_method": "auto-round"}
 WEIGHTS = {"config_groups": {"group_0": {"targets": ["Linear"], "weights": {"num_bits": 4, "type": "float"}}}}
 
 
@@ -202,6 +220,16 @@ WEIGHTS = {"config_groups": {"group_0": {"targets": ["Linear"], "weights": {"num
         ("gptq_symmetric", {"lm_head": False}, {}, "lm_head in .* leaves it float"),
         ("gptq_symmetric", {"checkpoint_format": "gptq_v2"}, {}, "qzeros in .* has zero points other than 8"),
         ("gptq_symmetric", {}, {f"{UP}.bias": np.ones(96)}, f"unexpected tensor {UP}.bias"),
+        ("gptq_symmetric", AUTO_ROUND, {}, "lm_head in .* leaves it float"),
+        ("awq", AUTO_ROUND | {"packing_format": "auto_round:mlx"}, {}, "packing_format is 'auto_round:mlx'"),
+        ("awq", AUTO_ROUND | {"data_type": "mx_fp"}, {}, "data_type is 'mx_fp'"),
+        ("awq", AUTO_ROUND | {"rotation_config": {"block_size": 32}}, {}, "rotation_config, which is not supported"),
+        (
+            "gptq_symmetric",
+            AUTO_ROUND | {"extra_config": {".*k_proj": {"bits": 16}}},
+            {},
+            "k_proj in .* leaves it float",
+        ),
         ("awq", {"version": "gemv"}, {}, "version is 'gemv'"),
         ("awq", {}, {f"{K}.qzeros": np.ones((2, 4), np.int8)}, f"{K}.qzeros in .* has the type int8"),
         ("mxfp4", {}, {"model.layers.0.mlp.experts.down_proj_scales": None}, "lacks the tensor .*down_proj_scales"),

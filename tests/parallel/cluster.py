@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import subprocess
+import sys
 from contextlib import contextmanager
 
 from tests.serving.servers import ROOT, Client, command, until
@@ -30,8 +31,13 @@ class Cluster:
 
 
 @contextmanager
-def cluster(folder, *arguments, hosts=2, devices=2, last_host=()):
-    """`last_host` has arguments for that host alone."""
+def cluster(
+    folder, *arguments, hosts=2, devices=2, last_host=(), settings=lambda index: {}, behaviour=None, folders=None
+):
+    """Each host may have its own environment `settings` and working folder. `last_host` has arguments for that one.
+
+    `behaviour` names a function of `unlike_cpus`.
+    """
     folder.mkdir(exist_ok=True)
     with socket.create_server(("127.0.0.1", 0)) as free:
         coordinator = f"127.0.0.1:{free.getsockname()[1]}"
@@ -41,8 +47,11 @@ def cluster(folder, *arguments, hosts=2, devices=2, last_host=()):
         for index in range(hosts):
             place = ["--coordinator", coordinator, "--num-processes", hosts, "--process-id", index] * (hosts > 1)
             line = command(*arguments, *place, *(last_host if index == hosts - 1 else ()))
+            if behaviour:
+                line[:3] = [sys.executable, "-m", "tests.parallel.unlike_cpus", behaviour]
+            own = {"cwd": folders[index] if folders else ROOT, "env": environment | settings(index)}
             with (folder / f"log-{index}").open("w") as log:
-                processes.append(subprocess.Popen(line, cwd=ROOT, env=environment, stdout=log, stderr=log))
+                processes.append(subprocess.Popen(line, stdout=log, stderr=log, **own))
         yield Cluster(folder, processes)
     finally:
         for process in processes:

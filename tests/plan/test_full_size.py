@@ -6,12 +6,14 @@ from collections import Counter
 import jax
 import pytest
 
-from benchmarks.shapes import write_config
+from benchmarks.support.shapes import write_config
 from jaxinfer.engine.options import EngineOptions
-from jaxinfer.engine.step import Step
+from jaxinfer.engine.programs import Programs
 from jaxinfer.models import read_config
 from jaxinfer.plan import planner, targets
 from jaxinfer.plan.executable import Executable
+from tests.plan.absent_tpus import needs_libtpu
+from tests.plan.hlo import copies_of, kernel_calls
 
 pytestmark = pytest.mark.compile
 
@@ -24,6 +26,7 @@ PROOFS = [
     "xverse-moe-a4.2b h100 int8",
 ]
 SLOW_PROOFS = [
+    "gemma-4-26b-a4b h100",
     "qwen3-30b-a3b rtx4090 int4",
     "xverse-moe-a4.2b v6e:2x4",
     "xverse-moe-a4.2b v6e:2x4 int8",
@@ -36,15 +39,16 @@ class Proof:
     def __init__(self, folder, name, target, quantize=None):
         self.config, self.target = read_config(write_config(folder, name)), targets.parse(target)
         self.quantize = quantize
-        blueprint = planner.draw(self.config, self.target, EngineOptions(quantize=quantize))
-        self.compiled = planner.compile_steps(blueprint)
-        self.plan = planner.summarise(blueprint, self.target, self.compiled)
+        engine_config = planner.resolve_config(self.config, self.target, EngineOptions(quantize=quantize))
+        self.compiled = planner.compile_steps(engine_config)
+        self.plan = planner.summarise(engine_config, self.target, self.compiled)
         self.on_gpu = isinstance(self.target.chip, targets.Gpu)
 
 
 def case(name, *marks):
     """With `-n 2 --dist loadgroup`, one worker takes all tests of a proof, which is then compiled once."""
-    return pytest.param(name, marks=[pytest.mark.xdist_group(name), *marks], id=name.replace(" ", "-"))
+    compiler = [needs_libtpu] if isinstance(targets.parse(name.split()[1]).chip, targets.Tpu) else []
+    return pytest.param(name, marks=[pytest.mark.xdist_group(name), *compiler, *marks], id=name.replace(" ", "-"))
 
 
 @pytest.fixture(scope="module", params=[*map(case, PROOFS), *(case(name, pytest.mark.slow) for name in SLOW_PROOFS)])
@@ -62,8 +66,9 @@ def test_every_layer_launches_the_tuned_kernels(proof):
     layers, backend = proof.config.layers, "gpu" if proof.on_gpu else "tpu"
     attention = "paged_attention" if proof.on_gpu else "ragged_paged_attention_kernel"
     assert proof.plan.kernels == {"attention": backend, "experts": backend}
-    for executable, count in ((proof.compiled.forward, layers), (proof.compiled.prefill, 1)):
-        launches = Counter(launch.name for launch in executable.launches)
+    first_full = min(set(range(layers)) - proof.config.sliding_layers)  # prefill is compiled up to the last new kind
+    for executable, count in ((proof.compiled.forward, layers), (proof.compiled.prefill, first_full + 1)):
+        launches = Counter(launch.name for launch in kernel_calls(executable))
         floats = launches["grouped_matmul"] + launches["gmm"]
         assert launches[attention] == count
         assert floats == (2 * count if proof.config.experts and not proof.quantize else 0)
@@ -80,8 +85,8 @@ def test_decode_temporaries_are_under_5_percent_of_the_weights(proof):
 
 
 def test_no_weight_is_copied_transposed_or_gathered(proof):
-    assert proof.compiled.forward.copies_of("params") == []
-    assert proof.compiled.head.copies_of("params") == []
+    assert copies_of(proof.compiled.forward, "params") == []
+    assert copies_of(proof.compiled.head, "params") == []
 
 
 def test_no_array_of_floats_is_as_large_as_a_stack_of_packed_experts(proof):
@@ -107,16 +112,32 @@ def test_a_layer_has_two_all_reduces_and_no_other_collective(proof):
 def test_gpu_kernels_fill_the_card_at_batch_1(proof):
     if not proof.on_gpu:
         pytest.skip("a TPU's grid is a loop")
-    sizes = {launch.blocks for launch in proof.compiled.forward.launches if launch.name != "merge_attention"}
+    sizes = {
+        launch.blocks
+        for launch in kernel_calls(proof.compiled.forward)
+        if launch.name not in ("merge_attention", "route")
+    }
     assert min(sizes) >= proof.target.chip.multiprocessors
 
 
+def test_layers_that_share_a_pool_all_update_it_in_place(tmp_path):
+    windows = {"use_sliding_window": True, "sliding_window": 1024, "max_window_layers": 1}
+    config = read_config(write_config(tmp_path, "llama-3.1-8b", model_type="qwen2", num_hidden_layers=3, **windows))
+    engine_config = planner.resolve_config(config, targets.parse("h100"), EngineOptions())
+    programs, pool = Programs(engine_config), engine_config.pool_shape
+    assert programs.sizes.groups.pools == 1
+    with jax.sharding.use_abstract_mesh(programs.mesh.abstract_mesh):
+        executable = Executable.of(programs.forward.lower(*programs.abstract_inputs(16)).compile())
+    assert executable.aliased_bytes > 2 * pool.size > 1000 * executable.temp_bytes
+
+
+@needs_libtpu
 def test_a_tpu_does_not_fetch_a_small_pool_or_unchosen_experts_onto_the_chip(tmp_path):
     """Left alone, XLA copies any operand that fits into on-chip memory, `S(1)`, however little of it a kernel reads."""
     config = read_config(write_config(tmp_path, "qwen3-30b-a3b", num_hidden_layers=2))
-    step = Step(planner.draw(config, targets.parse("v6e-8"), EngineOptions(kv_cache_tokens=2**17)))
-    with jax.sharding.use_abstract_mesh(step.mesh.abstract_mesh):
-        executable = Executable.of(step.forward.lower(*step.abstract_inputs(1)).compile())
+    programs = Programs(planner.resolve_config(config, targets.parse("v6e-8"), EngineOptions(kv_cache_tokens=2**17)))
+    with jax.sharding.use_abstract_mesh(programs.mesh.abstract_mesh):
+        executable = Executable.of(programs.forward.lower(*programs.abstract_inputs(1)).compile())
     on_chip = [each.size for each in executable.entry if "S(1)" in each.shape]
     assert 0 < max(on_chip) < 2**24  # a pool has 2**25 elements, and each stack of experts more
 
@@ -127,8 +148,8 @@ def test_a_tpu_does_not_fetch_a_small_pool_or_unchosen_experts_onto_the_chip(tmp
 )
 def test_a_gpu_decode_step_is_one_cuda_graph(name, target, tokens, tmp_path):
     config = read_config(write_config(tmp_path, name, num_hidden_layers=2))
-    step = Step(planner.draw(config, targets.parse(target), EngineOptions(kv_cache_tokens=2**17)))
-    with jax.sharding.use_abstract_mesh(step.mesh.abstract_mesh):
-        step.forward.lower(*step.abstract_inputs(tokens)).compile({"xla_dump_to": str(tmp_path)})
+    programs = Programs(planner.resolve_config(config, targets.parse(target), EngineOptions(kv_cache_tokens=2**17)))
+    with jax.sharding.use_abstract_mesh(programs.mesh.abstract_mesh):
+        programs.forward.lower(*programs.abstract_inputs(tokens)).compile({"xla_dump_to": str(tmp_path)})
     [schedule] = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
     assert re.findall(r"^\d+: (\w+)", schedule.read_text(), re.M) == ["kCommandBuffer"]

@@ -6,11 +6,12 @@ import sys
 
 import pytest
 
-from benchmarks.shapes import write_config
-from jaxinfer.engine.blueprint import weight_bytes
+from benchmarks.support.shapes import write_config
+from jaxinfer.engine.config import weight_bytes
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.models import read_config
-from jaxinfer.plan import plan, planner, targets
+from jaxinfer.plan import plan
+from tests.plan import absent_tpus
 
 pytestmark = pytest.mark.compile
 
@@ -40,10 +41,10 @@ def test_a_model_too_large_is_told_what_would_fit(tmp_path):
 
 
 def test_a_pod_slice_spreads_a_model_that_no_narrower_mesh_holds(tmp_path):
-    config, target = read_config(write_config(tmp_path, "xverse-moe-a36b")), targets.parse("v5e-64")
-    blueprint = planner.draw(config, target, EngineOptions())
-    assert dict(blueprint.mesh.shape) == {"data": 1, "expert": 64, "tensor": 1}
-    assert weight_bytes(blueprint.model, blueprint.mesh) == pytest.approx(2 * 255e9 / 64, rel=0.05)
+    config, target = read_config(write_config(tmp_path, "xverse-moe-a36b")), "v5e-64"
+    engine_config = absent_tpus.resolve_config(config, target, EngineOptions())
+    assert dict(engine_config.mesh.shape) == {"data": 1, "expert": 64, "tensor": 1}
+    assert weight_bytes(engine_config.model, engine_config.mesh) == pytest.approx(2 * 255e9 / 64, rel=0.05)
 
 
 def test_options_that_overfill_the_card_are_named(tmp_path):
@@ -53,6 +54,7 @@ def test_options_that_overfill_the_card_are_named(tmp_path):
     assert not crowded.fits and "the default --kv-cache-tokens and --max-model-len" in crowded.alternatives
 
 
+@absent_tpus.needs_libtpu
 def test_a_layer_that_the_tuned_kernel_cannot_take_is_reported_as_xla(tmp_path):
     sinks = {"model_type": "gpt_oss", "num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": 128}
     folder = write_config(tmp_path, "llama-3.1-8b", num_hidden_layers=1, head_dim=64, intermediate_size=256, **sinks)
@@ -64,11 +66,11 @@ def test_a_layer_that_the_tuned_kernel_cannot_take_is_reported_as_xla(tmp_path):
 
 def test_the_command_prints_only_json_and_reads_only_the_config(tmp_path):
     folder = write_config(tmp_path, "qwen3-30b-a3b")
-    command = [sys.executable, "-m", "jaxinfer_serving", "plan", str(folder), "--target", "v5e-1", "--json"]
+    command = [sys.executable, "-m", "jaxinfer_serving", "plan", str(folder), "--target", "rtx4090", "--json"]
     result = subprocess.run([*command, "--quantize", "int8"], capture_output=True, text=True, timeout=1000)
     assert result.returncode == 0, result.stderr
     fields = json.loads(result.stdout)
-    assert not fields["fits"] and "--target v5e-4" in fields["alternatives"]
+    assert not fields["fits"] and "--target rtx4090x2" in fields["alternatives"]
     assert fields["weights_bytes_per_device"] == pytest.approx(30.5e9 + 151936 * 2048, rel=0.03)  # a bfloat16 table
 
 

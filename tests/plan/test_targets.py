@@ -1,9 +1,14 @@
 import os
+from importlib.util import find_spec
 from types import SimpleNamespace
 
+import jax
+import jax.numpy as jnp
 import pytest
+from jax.experimental import pallas as pl
 
 from jaxinfer.errors import InvalidOption
+from jaxinfer.parallel.mesh import make_mesh
 from jaxinfer.plan import targets
 
 
@@ -36,7 +41,7 @@ def test_an_unknown_target_is_refused_with_the_nearest_known_ones():
 def test_a_missing_compiler_is_refused_with_the_extra_to_install(name, extra, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(targets, "find_spec", lambda module: None)
-    with pytest.raises(InvalidOption, match=rf"jaxinfer\[{extra}\]"):
+    with pytest.raises(InvalidOption, match=rf"pip install '\.\[{extra}\]'"):
         targets.parse(name).devices()
 
 
@@ -57,4 +62,23 @@ def test_metadata_queries_are_off_before_any_compiler_loads(name, monkeypatch):
 @pytest.mark.compile
 @pytest.mark.parametrize("chip", targets.CHIPS, ids=lambda chip: chip.name)
 def test_the_compilers_know_every_target(chip):
+    if isinstance(chip, targets.Tpu) and not find_spec("libtpu"):
+        pytest.skip("the TPU compiler, libtpu, is not installed")
     assert [len(target.devices()) for target in targets.sizes(chip)] == [target.count for target in targets.sizes(chip)]
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize("name", [chip.name for chip in targets.CHIPS if isinstance(chip, targets.Gpu)])
+def test_pallas_knows_every_gpu_by_its_name(name):
+    """JAX 0.11.2 and 0.12.0 lower a Triton kernel for an absent card only if its name is in a table of theirs."""
+    from jax.experimental.pallas import triton
+
+    def double(x, out):
+        out[...] = 2 * x[...]
+
+    mesh, whole = make_mesh(targets.parse(name).devices()), jax.P()
+    x = jax.ShapeDtypeStruct((128,), jnp.float32, sharding=jax.NamedSharding(mesh, whole))
+    kernel = pl.pallas_call(double, jax.ShapeDtypeStruct(x.shape, x.dtype), compiler_params=triton.CompilerParams())
+    sharded = jax.shard_map(kernel, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        assert "xla.gpu.triton" in jax.jit(sharded).lower(x).compile().as_text()

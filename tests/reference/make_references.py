@@ -1,6 +1,10 @@
-"""Regenerate every committed output of torch and transformers 5.27. With ml_dtypes too, from the repository's root:
+"""Regenerate every committed output of torch and transformers 5.27.
 
-python -m tests.reference.make_references [tiny] [quantized] [pickles] [real] [text]
+With ml_dtypes too, and for `pooling` sentence-transformers 6.3, from the repository's root:
+
+python -m tests.reference.make_references [tiny] [quantized] [pickles] [real] [text] [pooling] [vision]
+
+`tiny:NAME,NAME` makes only those tiny checkpoints, and likewise `vision:NAME`.
 """
 
 import json
@@ -15,7 +19,7 @@ from safetensors.numpy import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, CLIPVisionConfig, CLIPVisionModel
 
 from tests.reference import make_quantized as oracles
-from tests.reference import real, tiny, tiny_quantized
+from tests.reference import make_vision, pooling, real, tiny, tiny_quantized
 from tests.reference.tiny_configs import CONFIGS, TOWER
 from tests.text import references as text
 
@@ -36,6 +40,8 @@ def stand_in(config):
             "moe_intermediate_size": config["intermediate_size"],
             "shared_expert_intermediate_size": config["num_shared_experts"] * config["intermediate_size"],
         }
+    if config["model_type"] == "kimi_k2":
+        return config | {"model_type": "deepseek_v3"}
     return config | {"model_type": "llama"} if config["model_type"] in ("xverse", "llava") else config
 
 
@@ -103,7 +109,7 @@ def image_embeddings(config, entry, weights):
     tower_weights = tiny.draw(config, entry["tower_shapes"], entry["seed"])
     tower.load_state_dict({name: torch.tensor(value) for name, value in tower_weights.items()})
     head.load_state_dict({name: torch.tensor(weights[f"model.mm_projector.{name}"]) for name in head.state_dict()})
-    pixels = torch.tensor(tiny.pixels()).permute(2, 0, 1)[None]
+    pixels = torch.tensor((tiny.pixels() / 255 - text.MEAN) / text.STD).float().permute(2, 0, 1)[None]
     return head(tower(pixels, output_hidden_states=True).hidden_states[-2][0, 1:])
 
 
@@ -111,10 +117,12 @@ def run_tiny(model, prompt, image=None):
     """The outputs to save, or None if the continuation is a close call or repeats itself. No cache is used."""
     ids = list(prompt)
     for _ in range(NEW_TOKENS):
-        embeddings = model.get_input_embeddings()(torch.tensor(ids))
-        if image is not None:
+        if image is None:
+            logits = model(torch.tensor([ids])).logits[0]
+        else:
+            embeddings = model.get_input_embeddings()(torch.tensor(ids))
             embeddings[IMAGE_START : IMAGE_START + len(image)] = image
-        logits = model(inputs_embeds=embeddings[None]).logits[0]
+            logits = model(inputs_embeds=embeddings[None]).logits[0]
         best = logits[-1].topk(2)
         if best.values[0] - best.values[1] < MARGIN:
             return None
@@ -132,6 +140,10 @@ def every_parameter_matters(model, prompt):
     for name, tensor in model.state_dict().items():
         if "shared_expert_gate" in name and not tensor.any():  # the stand-in's, not XVERSE's
             continue
+        if ".indexer." in name:  # it chooses every token of so short a text
+            continue
+        if name.endswith(f".{model.config.num_hidden_layers - 1}.layer_scalar"):  # the final norm undoes it
+            continue
         for part in tensor if ".experts." in name else [tensor]:
             part /= 2
             moved = (model(ids).logits - logits).abs().max()
@@ -141,9 +153,10 @@ def every_parameter_matters(model, prompt):
     return True
 
 
-def make_tiny():
+def make_tiny(*names):
     tiny.DATA.mkdir(exist_ok=True)
-    for name, config in CONFIGS.items():
+    for name in names or CONFIGS:
+        config = CONFIGS[name]
         with tempfile.TemporaryDirectory() as scratch:
             entry = describe(config, Path(scratch))
             for seed in range(20):
@@ -243,7 +256,10 @@ if __name__ == "__main__":
         "pickles": make_pickles,
         "real": make_real,
         "text": text.make,
+        "pooling": pooling.make,
+        "vision": make_vision.make,
     }
     with torch.no_grad():
-        for part in sys.argv[1:] or parts:
-            parts[part]()
+        for argument in sys.argv[1:] or parts:
+            part, *names = argument.replace(":", ",").split(",")
+            parts[part](*names)

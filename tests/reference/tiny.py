@@ -18,9 +18,10 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 from safetensors.numpy import save_file
 
-from tests.reference.tiny_configs import CONFIGS, TOWER, TOWER_FOLDER
+from tests.reference.tiny_configs import CONFIGS, HYBRIDS, TOWER, TOWER_FOLDER, VARIANTS
 
 NAMES = tuple(CONFIGS)
+MAIN_NAMES = tuple(name for name in NAMES if name not in VARIANTS + HYBRIDS)
 DATA = Path(__file__).parent / "tiny_outputs"
 
 
@@ -33,7 +34,7 @@ class Expected:
 
 @dataclass(frozen=True)
 class ExpectedWithImage(Expected):
-    pixels: np.ndarray  # float32 [height, width, 3], already preprocessed
+    pixels: np.ndarray  # uint8 [height, width, 3]
     start: int  # the image's embeddings replace the prompt's tokens from here
     embeddings: np.ndarray
 
@@ -64,7 +65,7 @@ def expected_with_image():
 
 
 def pixels():
-    return np.random.RandomState(0).standard_normal((TOWER["image_size"], TOWER["image_size"], 3)).astype(np.float32)
+    return np.random.RandomState(0).randint(0, 256, (TOWER["image_size"], TOWER["image_size"], 3), np.uint8)
 
 
 def manifest(name):
@@ -92,11 +93,16 @@ def write_checkpoint(folder, name, entry):
 def draw(config, shapes, seed):
     """Weights large and varied enough that a mistake in using any of them moves the logits."""
     weights = {}
-    unit = 0 if config["model_type"] == "gemma3_text" else 1  # the norm weight that changes nothing
+    offset = config["model_type"].startswith(("gemma3_text", "qwen3_next", "qwen3_5"))
+    unit = 0 if offset else 1  # the norm weight that changes nothing
     for name, shape in shapes.items():
         values = np.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape)
         if name.endswith("bias"):
             values *= 0.2
+        elif name.endswith("A_log"):
+            values -= 2  # so that some heads remember the whole prompt
+        elif name.endswith("linear_attn.norm.weight"):
+            values = 0.3 * values + 1
         elif name.endswith("sinks"):
             values += 2
         elif name == "model.norm.weight" and config["tie_word_embeddings"]:

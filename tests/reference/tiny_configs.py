@@ -41,6 +41,52 @@ _DEEPSEEK = {
     "topk_group": 2,
     "routed_scaling_factor": 2.5,
 }
+_DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "partial_rotary_factor": 0.25,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 10,
+    "linear_conv_kernel_dim": 4,
+}
+_QWEN_EXPERTS = {
+    "moe_intermediate_size": 20,
+    "shared_expert_intermediate_size": 26,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+}
+_GRANITE_4 = {
+    "shared_intermediate_size": 26,
+    "layer_types": ["mamba", "attention"],
+    "mamba_expand": 1,
+    "mamba_d_state": 12,
+    **_GRANITE,
+}
+_V3 = _DEEPSEEK | {
+    "num_key_value_heads": 2,
+    "q_lora_rank": 24,
+    "attention_bias": True,
+    "n_shared_experts": 1,
+    "n_routed_experts": 6,
+    "n_group": 1,
+    "topk_group": 1,
+}
+_INDEXER = {"index_topk": 64, "index_n_heads": 2, "index_head_dim": 16}
+_GEMMA4 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 7,
+    "final_logit_softcapping": 4.0,
+    "tie_word_embeddings": True,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 40.0},
+        "full_attention": {"rope_type": "proportional", "rope_theta": 300.0, "partial_rotary_factor": 0.25},
+    },
+}
+_TWO_KINDS = ["sliding_attention", "full_attention"]
 
 
 def _config(model_type, architecture, **changes):
@@ -163,6 +209,149 @@ CONFIGS = {
         swiglu_limit=1.0,
         rope_scaling={**_YARN, "truncate": False},
     ),
+    "qwen3_next": _config("qwen3_next", "Qwen3Next", mlp_only_layers=[0], **_DELTA, **_QWEN_EXPERTS),
+    "qwen3_5": _config("qwen3_5_text", "Qwen3_5", **_DELTA | {"linear_num_key_heads": 3, "linear_conv_kernel_dim": 3}),
+    "qwen3_5_moe": _config(
+        "qwen3_5_moe_text",
+        "Qwen3_5Moe",
+        **_DELTA | {"num_hidden_layers": 2, "layer_types": None, "full_attention_interval": 2},
+        **_QWEN_EXPERTS,
+    ),
+    "granite4": _config(
+        "granitemoehybrid",
+        "GraniteMoeHybrid",
+        position_embedding_type="nope",
+        num_local_experts=4,
+        num_experts_per_tok=2,
+        mamba_n_heads=8,
+        mamba_n_groups=1,
+        **_GRANITE_4,
+    ),
+    "granite4_dense": _config(
+        "granitemoehybrid",
+        "GraniteMoeHybrid",
+        position_embedding_type="rope",
+        num_local_experts=0,
+        mamba_n_heads=4,
+        mamba_n_groups=2,
+        mamba_proj_bias=True,
+        mamba_conv_bias=False,
+        time_step_limit=[0.3, 1.1],
+        **_GRANITE_4,
+    ),
+    "nemotron_h": _config(
+        "nemotron_h",
+        "NemotronH",
+        num_hidden_layers=5,
+        hybrid_override_pattern="M-*EM",
+        head_dim=8,
+        layer_norm_epsilon=0.02,
+        mamba_num_heads=6,
+        mamba_head_dim=10,
+        n_groups=2,
+        ssm_state_size=12,
+        n_routed_experts=8,
+        num_experts_per_tok=3,
+        n_group=2,
+        topk_group=1,
+        routed_scaling_factor=1.5,
+        moe_intermediate_size=18,
+        moe_shared_expert_intermediate_size=26,
+        moe_latent_size=24,
+    ),
+    "gemma4": _config(
+        "gemma4_text",
+        "Gemma4",
+        num_hidden_layers=5,
+        layer_types=["sliding_attention", *_TWO_KINDS, *_TWO_KINDS],
+        num_kv_shared_layers=2,
+        use_double_wide_mlp=True,
+        hidden_size_per_layer_input=6,
+        vocab_size_per_layer_input=301,
+        **_GEMMA4,
+    ),
+    "gemma4_moe": _config(
+        "gemma4_text",
+        "Gemma4",
+        layer_types=_TWO_KINDS,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        num_global_key_value_heads=1,
+        attention_k_eq_v=True,
+        hidden_size_per_layer_input=0,
+        enable_moe_block=True,
+        num_experts=4,
+        top_k_experts=2,
+        moe_intermediate_size=18,
+        **_GEMMA4,
+    ),
+    "gemma4_unified": _config(
+        "gemma4_unified_text", "Gemma4Unified", layer_types=_TWO_KINDS, **_GEMMA4 | {"tie_word_embeddings": False}
+    ),
+    "glm": _config("glm", "Glm", head_dim=24),
+    "glm4": _config("glm4", "Glm4", head_dim=24),
+    "glm4_moe": _config(
+        "glm4_moe",
+        "Glm4Moe",
+        head_dim=24,
+        attention_bias=True,
+        use_qk_norm=True,
+        moe_intermediate_size=18,
+        n_routed_experts=8,
+        num_experts_per_tok=3,
+    ),
+    "glm4_moe_lite": _config("glm4_moe_lite", "Glm4MoeLite", **_V3 | {"mlp_layer_types": ["sparse", "dense"]}),
+    "glm_moe_dsa": _config("glm_moe_dsa", "GlmMoeDsa", **_V3, **_INDEXER),
+    "deepseek_v32": _config("deepseek_v32", "DeepseekV32", **_V3, **_INDEXER),
+    "kimi_k2": _config(
+        "kimi_k2",
+        "DeepseekV3",
+        rope_scaling={**_YARN, "beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0},
+        num_nextn_predict_layers=0,
+        **_V3 | {"n_routed_experts": 12},
+    ),
+    "minimax_m2": _config(
+        "minimax_m2", "MiniMaxM2", head_dim=24, rotary_dim=8, num_local_experts=4, num_experts_per_tok=2
+    ),
+    "phi3": _config(
+        "phi3",
+        "Phi3",
+        sliding_window=11,
+        partial_rotary_factor=0.75,
+        original_max_position_embeddings=64,
+        rope_scaling={"type": "longrope", "short_factor": [1, 1.1, 1.3, 1.6, 2, 3], "long_factor": [1, 2, 4, 6, 8, 9]},
+    ),
+    "phi3_long": _config(
+        "phi3",
+        "Phi3",
+        hidden_size=48,
+        original_max_position_embeddings=32,
+        rope_scaling={"type": "su", "short_factor": [1, 1.1, 1.3, 1.6, 2, 3], "long_factor": [1, 2, 4, 6, 8, 9]},
+    ),
+    "smollm3": _config("smollm3", "SmolLM3", no_rope_layer_interval=2, use_sliding_window=True, sliding_window=9),
+    "olmo2": _config("olmo2", "Olmo2", hidden_size=48, num_attention_heads=6),
+    "olmo3": _config(
+        "olmo3",
+        "Olmo3",
+        layer_types=_TWO_KINDS,
+        sliding_window=9,
+        rope_theta=5e5,
+        rope_scaling={"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
+    ),
+    "llama4": _config(
+        "llama4_text",
+        "Llama4",
+        head_dim=24,
+        no_rope_layers=[1, 0],
+        attention_chunk_size=20,
+        floor_scale=6,
+        attn_scale=0.5,
+        interleave_moe_layer_step=2,
+        intermediate_size=22,
+        intermediate_size_mlp=50,
+        num_local_experts=4,
+        num_experts_per_tok=2,
+    ),
     "yi_vl": _config(
         "llava",
         "LlavaLlama",
@@ -174,6 +363,14 @@ CONFIGS = {
         image_aspect_ratio="pad",
     ),
 }
+
+# These are run more briefly, and only on XLA's kernels: whatever they ask of the others has a test in tests/kernels.
+VARIANTS = (
+    *("deepseek_v32", "gemma4_unified", "glm", "glm4", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "kimi_k2"),
+    *("gemma4_moe", "llama4", "minimax_m2", "olmo2", "olmo3", "phi3", "phi3_long", "smollm3"),
+)
+# These have recurrent layers, and tests of their own.
+HYBRIDS = ("granite4", "granite4_dense", "nemotron_h", "qwen3_5", "qwen3_5_moe", "qwen3_next")
 
 TOWER_FOLDER = "vit/clip"
 TOWER = {

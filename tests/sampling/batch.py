@@ -1,29 +1,37 @@
 """Drives the device side as an engine would, at one shape, so that all the tests share a few executables."""
 
 import re
+from functools import cache
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer import sampling
-from jaxinfer.sampling import Breakers, SamplingParams, chain
-from jaxinfer.sampling.state import gather, record
+from jaxinfer.engine.compiled import RANK
+from jaxinfer.engine.sampler import Sampler, SamplerState
+from jaxinfer.kernels.hardware import Hardware
+from jaxinfer.parallel.mesh import DATA, MODEL
+from jaxinfer.sampling import Breakers, SamplingParams
+from jaxinfer.sampling.schedule import Schedule, merge
+from jaxinfer.sampling.settings import FloatSettings, IntSettings
+from jaxinfer.sampling.state import History, gather, record
 
 ROWS, SLOTS, MAX_LEN = 8, 10, 700
 VOCAB = 10_000  # beyond the shortlist's reach, and a multiple of no block size
 
-admit = jax.jit(sampling.admit)
-sample = jax.jit(sampling.sample, donate_argnums=0)
+
+def mesh_of(device):
+    return jax.sharding.Mesh(np.array(device).reshape(1, 1, 1), (DATA, *MODEL))
 
 
-@jax.jit
-def _distribution(state, logits, slots, mask, coin):
-    rows = gather(state, slots)
-    before = chain.run(state, rows, chain.first_steps(rows, mask, rows.present), logits, mask, coin)
-    steered = sampling.adaptive_p(before, rows.reals.adaptive_target, rows.recent)
-    final = jnp.where(rows.integers.adaptive[:, None] > 0, steered, before)
-    return final, before, rows.integers.greedy
+def placed(tree):
+    return jax.device_put(tree, jax.NamedSharding(mesh_of(jax.devices()[0]), RANK))
+
+
+@cache
+def sampler_for(platform, process=None):
+    """A GPU has programs that do not branch. A CPU has the same ones as a TPU."""
+    return Sampler(mesh_of(jax.devices()[0]), Hardware(platform, interpret=True), process)
 
 
 @jax.jit
@@ -43,42 +51,53 @@ def widened(logits):
 
 
 def packed(allowed):
-    allowed = np.ones((0, VOCAB), bool) if allowed is None else allowed
     bits = np.pad(filled(allowed, True, bool), ((0, 0), (0, -VOCAB % 32)), constant_values=True)
     return np.packbits(bits, axis=1, bitorder="little").view(np.int32)
 
 
 class Batch:
-    def __init__(self):
-        self.state = sampling.initial_state(SLOTS, VOCAB, MAX_LEN)
+    def __init__(self, platform="tpu", process=None):
+        self.sampler = sampler_for(platform, process)
+        self.draws = placed(jax.tree.map(np.array, SamplerState.initial(SLOTS + 1, VOCAB, MAX_LEN)))
+        self.schedules = [Schedule()] * SLOTS
 
     def admit(self, slot, fields, prompt=(), *, choice=0, end_ids=(), breakers=()):
         params = fields if isinstance(fields, SamplingParams) else SamplingParams(**fields)
         settings = sampling.prepare(params.replace(dry_sequence_breakers=[]), choice, VOCAB, end_ids, None)
         settings = settings._replace(breakers=Breakers.from_sequences(breakers, VOCAB))
         padded = np.pad(np.asarray(prompt, np.int32), (0, MAX_LEN - len(prompt)))
-        self.state = admit(self.state, slot, settings, padded, len(prompt))
+        history = History(padded, np.int32([len(prompt)] * 2), np.zeros(2, np.float32))
+        self.draws = self.sampler.admit(self.draws, np.int32([slot]), settings, history)
+        self.schedules[slot] = Schedule.of(settings)
 
     def inputs(self, slots, logits, allowed):
         logits = np.broadcast_to(widened(logits), (len(slots), VOCAB))
-        return filled(logits, np.nan, np.float32), filled(slots, -1, np.int32), packed(allowed)
+        schedule = merge(frozenset(self.schedules[slot] for slot in slots if slot >= 0))
+        if allowed is None and schedule.masks:
+            allowed = np.ones((0, VOCAB), bool)
+        mask = None if allowed is None else placed(packed(allowed))
+        return placed(filled(logits, np.nan, np.float32)), filled(slots, -1, np.int32), mask, schedule
 
     def sample(self, slots, logits, allowed=None):
-        self.state, sampled = sample(self.state, *self.inputs(slots, logits, allowed))
+        self.draws, sampled = self.sampler.sample(self.draws, *self.inputs(slots, logits, allowed))
         return jax.tree.map(lambda part: np.asarray(part)[: len(slots)], sampled)
 
-    def final_logits(self, slots, logits, allowed=None, coins=()):
+    def final_logits(self, slots, logits, allowed=None, coins=None):
         """What each row's token would be drawn from, and the same before adaptive-p. Changes no state."""
-        results = _distribution(self.state, *self.inputs(slots, logits, allowed), filled(coins, 0, np.float32))
-        final, before, greedy = (np.array(part, np.float64)[: len(slots)] for part in results)
-        for row in np.flatnonzero(greedy):
+        state = self.draws.state
+        floats, chance = np.array(state.settings.floats), FloatSettings._fields.index("xtc_probability")
+        floats[slots, chance] = np.array(coins or 0) < floats[slots, chance]  # certain, if XTC's coin fell so
+        draws = self.draws._replace(state=state._replace(settings=state.settings._replace(floats=placed(floats))))
+        batch, before = self.sampler.final_logits(draws, *self.inputs(slots, logits, allowed))
+        final, before = (np.array(part, np.float64)[: len(slots)] for part in (batch.logits, before))
+        for row in np.flatnonzero(IntSettings(*np.array(state.settings.ints)[slots].T).greedy):
             final[row, np.arange(VOCAB) != final[row].argmax()] = -np.inf
         return final, before
 
     def force(self, slots, tokens, logprobs=()):
         """Carry on as if these tokens had been drawn."""
         arrays = filled(slots, -1, np.int32), filled(tokens, 0, np.int32), filled(logprobs, 0, np.float32)
-        self.state = _record(self.state, *arrays)
+        self.draws = self.draws._replace(state=placed(_record(self.draws.state, *arrays)))
 
 
 def random_logits(rng, vocab=VOCAB):

@@ -56,9 +56,12 @@ def admit_at_random(rng, batch, slot):
     return naive.Choice(fields, SamplingParams(**fields), prompt, END_IDS, breakers)
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])
-def test_every_row_follows_its_own_chain(seed):
-    rng, batch = np.random.default_rng(seed), Batch()
+SLOW_CASES = [pytest.param(seed, ("tpu", "gpu")[seed % 2], marks=pytest.mark.slow) for seed in range(2, 8)]
+
+
+@pytest.mark.parametrize(("seed", "platform"), [(0, "tpu"), (1, "tpu"), *SLOW_CASES])
+def test_every_row_follows_its_own_chain(seed, platform):
+    rng, batch = np.random.default_rng(seed), Batch(platform)
     choices = {slot: admit_at_random(rng, batch, slot) for slot in range(SLOTS)}
     compared = too_close = 0
     for _ in range(60):

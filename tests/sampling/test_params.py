@@ -88,3 +88,17 @@ def test_a_repeat_is_counted_only_from_a_breaker_of_two_tokens_on(breaker, penal
     breakers = Breakers.from_strings([breaker], Toy(), Toy.size)
     logits = dry(np.zeros(Toy.size, np.float32), history, len(history), multiplier=1.0, base=2.0, breakers=breakers)
     assert logits[2] == pytest.approx(-penalty)
+
+
+def test_the_choices_of_a_request_read_its_bias_once():
+    class Counted(tuple):
+        reads = 0
+
+        def __iter__(self):
+            self.reads += 1
+            return super().__iter__()
+
+    params = SamplingParams()
+    vars(params)["logit_bias"] = entries = Counted([(1, 2.0), (3, False)])
+    biases = [prepare(params, choice, 4, (), None).bias.tolist() for choice in range(3)]
+    assert (biases, entries.reads) == ([[0, 2, 0, -np.inf]] * 3, 1)

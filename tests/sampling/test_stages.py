@@ -8,7 +8,7 @@ import pytest
 from scipy.special import log_softmax
 
 from jaxinfer import sampling
-from jaxinfer.sampling import Breakers
+from jaxinfer.sampling import Breakers, truncation
 from tests.sampling import naive
 from tests.sampling.batch import random_history, random_logits
 
@@ -38,11 +38,10 @@ def rows_of_logits(rng):
     return np.stack([random_logits(rng, VOCAB) for _ in range(ROWS)])
 
 
-@pytest.mark.parametrize("name", STAGES)
-def test_stage_equals_the_naive_one(name):
+def assert_equals_the_naive_stage(name, stage):
     rng = np.random.default_rng(list(name.encode()))
     logits, arguments = rows_of_logits(rng), [rng.choice(values, ROWS) for values in STAGES[name]]
-    results = np.asarray(jax.jit(jax.vmap(getattr(sampling, name)))(logits, *arguments))
+    results = np.asarray(jax.jit(stage)(logits, *arguments))
     reference, compared = getattr(naive, name.removeprefix("dynamic_")), 0
     for result, row, *values in zip(results, logits.astype(np.float64), *arguments, strict=True):
         with suppress(naive.TooClose):
@@ -51,6 +50,44 @@ def test_stage_equals_the_naive_one(name):
             assert_same(result, expected, rtol=1e-3 if name == "dynamic_temperature" else 2e-5)
             compared += 1
     assert compared > 0.9 * ROWS
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_stage_equals_the_naive_one(name):
+    assert_equals_the_naive_stage(name, jax.vmap(getattr(sampling, name)))
+
+
+def without_branches(make_cut):
+    return lambda logits, *arguments: make_cut(logits, *arguments).apply(logits, branch=False)
+
+
+GPU_FORMS = {
+    "top_k": without_branches(lambda _, k: truncation.top_k_cut(k)),
+    "top_p": without_branches(truncation.top_p_cut),
+    "typical": without_branches(truncation.typical_cut),
+    "mirostat_2": without_branches(truncation.mirostat_2_cut),
+}
+
+
+@pytest.mark.parametrize("name", GPU_FORMS)
+def test_the_search_that_does_not_branch_equals_the_naive_stage(name):
+    assert_equals_the_naive_stage(name, GPU_FORMS[name])
+
+
+def test_the_search_that_does_not_branch_counts_ties_among_logits_whose_exponentials_overflow():
+    logits = np.random.default_rng(0).integers(100, 108, (1, 3000)).astype(np.float32)
+    kept = jax.jit(GPU_FORMS["top_k"])(logits, np.float32([200]))
+    assert np.flatnonzero(kept > -np.inf).tolist() == sorted(np.argsort(-logits[0], kind="stable")[:200])
+
+
+def test_ties_on_both_sides_of_typicals_centre_are_weighed_apart():
+    apply_cut = jax.jit(truncation.Cut.apply, static_argnums=2)
+    logits = np.tile(np.float32([1, -1]), 400)[None]
+    for mass in (0.5, 3.3, 290.7, 451.9):
+        size = np.searchsorted(np.cumsum(np.exp(logits[0] - 1.0, dtype=np.float64)), mass) + 1
+        for branch in (True, False):
+            kept = apply_cut(truncation.Cut(mass=mass, top=1.0, centre=0.0), logits, branch)
+            assert np.flatnonzero(kept > -np.inf).tolist() == list(range(size))
 
 
 def test_penalties_equal_the_naive_ones():

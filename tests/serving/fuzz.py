@@ -1,8 +1,11 @@
 """Seeded requests drawn from the server's own OpenAPI document, then damaged more or less."""
 
 import json
+import re
 
-from tests.serving.servers import CHAT, COMPLETIONS, HELLO
+import jsonschema
+
+from tests.serving.servers import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES
 
 ODD = [
     None,
@@ -69,7 +72,25 @@ EXAMPLES = {
     "chat_template_kwargs": [{"enable_thinking": False}, {"open_thinking": True}],
     "samplers": ["kt", ["top_p", "temperature"]],
     "logit_bias": [{"97": 5}, [[98, False]], {"a": -1}],
+    "label_token_ids": [[1, 2], None],
     "model": [None],
+    "functions": [[{"name": "f", "parameters": SCHEMA}]],
+    "function_call": ["auto", {"name": "f"}],
+    "session_params": [{"id": "a"}, {"id": "a", "rid": "a", "replace": True}],
+    "parameters": [SCHEMA],
+    "input_schema": [SCHEMA],
+    "schema": [SCHEMA],
+    "arguments": ['{"a": 1}', "{"],
+    "image_url": ["data:image/png;base64,AAAA"],
+}
+WEIGHTS = {CHAT: 30, COMPLETIONS: 15, RESPONSES: 20, MESSAGES: 20, "/generate": 15, "/completion": 15}
+# What a route's schema leaves optional, but most requests need to get far, or to end soon.
+USUAL = {
+    CHAT: {"max_tokens": 8},
+    COMPLETIONS: {"max_tokens": 8},
+    RESPONSES: {"max_output_tokens": 8, "input": "a"},
+    "/generate": {"text": "a", "sampling_params": {"max_new_tokens": 8}},
+    "/completion": {"n_predict": 8},
 }
 
 
@@ -78,11 +99,14 @@ def requests_for(document, count, rng):
     schemas = document["components"]["schemas"]
     routes = [(method, path) for path, methods in document["paths"].items() for method in methods]
     for _ in range(count):
-        method, path = rng.choice([*routes, *[("post", CHAT)] * 40, *[("post", COMPLETIONS)] * 20])
+        method, path = rng.choice(
+            [*routes, *(("post", path) for path, weight in WEIGHTS.items() for _ in range(weight))]
+        )
         content = document["paths"][path][method].get("requestBody", {}).get("content", {})
         body = _draw(content["application/json"]["schema"], schemas, rng) if "application/json" in content else {}
-        if path in (CHAT, COMPLETIONS):
-            body.setdefault("max_tokens", 8)
+        if path == RESPONSES and rng.random() < 0.7:
+            body["input"] = _draw(schemas["ResponseRequest"]["properties"]["input"], schemas, rng)
+        body = USUAL.get(path, {}) | body
         for _ in range(rng.choice([0, 0, 1, 1, 2])):
             body = _damage(body, rng)
         data = bytearray(json.dumps(body).encode())
@@ -93,24 +117,43 @@ def requests_for(document, count, rng):
         yield method, path.replace("{id}", rng.choice(["a", "%00", "%ff%2F", "x" * 3000])) + query, bytes(data)
 
 
+def check_answer(document, method, path, response):
+    """No fault of the server's, before or inside a stream; and a refusal has the shape that its route declares."""
+    assert response.status_code < 500 and not re.search('"(server|api)_error"', response.text), (
+        path,
+        response.request.content,
+        response.text,
+    )
+    declared = document["paths"].get(path.partition("?")[0], {}).get(method)
+    if response.status_code >= 400 and declared:
+        schema = declared["responses"]["default"]["content"]["application/json"]["schema"]
+        jsonschema.Draft202012Validator(schema | {"components": document["components"]}).validate(response.json())
+
+
 def _draw(schema, schemas, rng):
     if "$ref" in schema:
         return _draw(schemas[schema["$ref"].rpartition("/")[2]], schemas, rng)
-    if "anyOf" in schema:
-        return _draw(rng.choice(schema["anyOf"]), schemas, rng)
+    if options := schema.get("anyOf") or schema.get("oneOf"):
+        return _draw(rng.choice(options), schemas, rng)
+    if "const" in schema:
+        return schema["const"]
     if "enum" in schema:
         return rng.choice(schema["enum"])
     if "properties" in schema:
         members = schema["properties"]
         names = [*schema.get("required", ()), *rng.sample(list(members), min(len(members), rng.randrange(7)))]
-        return {n: rng.choice(EXAMPLES[n]) if n in EXAMPLES else _draw(members[n], schemas, rng) for n in names}
+        described = {name for name in names if "$ref" in json.dumps(members[name]) or name not in EXAMPLES}
+        return {n: _draw(members[n], schemas, rng) if n in described else rng.choice(EXAMPLES[n]) for n in names}
     if schema.get("type") == "array":
-        return [_draw(schema.get("items", {}), schemas, rng) for _ in range(rng.randrange(3))]
+        return [
+            _draw(schema.get("items", {}), schemas, rng) for _ in range(schema.get("minItems", 0) + rng.randrange(3))
+        ]
     plain = {
         "integer": [0, 1, 1, 2, 3],
         "number": [0, 0.3, 0.9, 1, 1.5],
         "boolean": [True, False],
         "string": ["a", "é"],
+        "object": [{}, {"a": 1}],
     }
     return rng.choice(plain.get(schema.get("type"), [None]))
 

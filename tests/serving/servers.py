@@ -20,6 +20,7 @@ from jaxinfer_serving.service import Service
 
 ROOT = Path(__file__).parents[2]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HELLO = [{"role": "user", "content": "Hi"}]
 PATIENCE = 600  # seconds before a test gives up; never reached by one that passes
 
@@ -39,6 +40,11 @@ class Client:
     @property
     def engine(self):
         return self.service.pipeline.engine
+
+    @property
+    def prompt(self):
+        """The text of the last prompt that a fake engine was given."""
+        return self.service.pipeline.detokenize(self.engine.requests[-1].prompt)
 
     def post(self, path, **body):
         response = self.http.post(path, json=body)
@@ -74,6 +80,21 @@ def chunks_of(text):
     return [json.loads(event.removeprefix("data: ")) for event in events if not event.startswith(":")]
 
 
+def events_of(response):
+    """Those of a stream whose events have names, which their data must repeat."""
+    assert (response.status_code, response.headers["content-type"]) == (200, "text/event-stream"), response.text
+    *texts, nothing = response.text.split("\n\n")
+    pairs = [re.fullmatch(r"event: (\S+)\ndata: (.*)", text).groups() for text in texts]
+    events = [json.loads(data) for _, data in pairs]
+    assert not nothing and [event["type"] for event in events] == [name for name, _ in pairs]
+    return events
+
+
+def calling(name, **arguments):
+    """A call as the tiny tokenizer's model writes it."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
 def joined(chunks, key="content", index=0):
     choices = [choice for chunk in chunks for choice in chunk["choices"] if choice["index"] == index]
     return "".join(choice.get("delta", choice).get(key) or "" for choice in choices)
@@ -88,8 +109,8 @@ def until(condition, patience=PATIENCE):
 
 
 @contextmanager
-def serving(pipeline, storage, model="org/tiny", aliases=(), **options):
-    service = Service(model, aliases)
+def serving(pipeline, storage, model="org/tiny", aliases=(), strict_fields=False, **options):
+    service = Service(model, aliases, strict_fields)
     if pipeline:
         service.attach(pipeline)
     options = ServerOptions(**{"port": 0, "file_storage_path": str(storage), "drain_seconds": 1} | options)

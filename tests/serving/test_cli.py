@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import fields
 
 import pytest
@@ -15,8 +16,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 from jaxinfer_serving.cli import main
 from jaxinfer_serving.cli.commands import build_parser
 from jaxinfer_serving.cli.flags import read_options, read_sampling
+from jaxinfer_serving.cli.speculation import read_speculation
 
 from jaxinfer.engine.options import EngineOptions
+from jaxinfer.errors import InvalidOption
 from jaxinfer.sampling import SamplingParams
 from jaxinfer.text.pipeline import Pipeline
 from tests.serving.servers import COMPLETIONS, HELLO, ROOT, command, joined, serving_process, until
@@ -142,6 +145,25 @@ def test_batch_answers_every_kind_of_line_and_goes_on_after_bad_ones(run, tmp_pa
     assert (chat["response"]["body"]["object"], refused["response"]["status_code"]) == ("chat.completion", 400)
 
 
+def test_a_batchs_lines_follow_the_servers_rules_for_fields(run, tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    lines = [
+        {"custom_id": "a", "prompt": "abcd", "max_new_tokens": 1, "return_token_ids": True},
+        {"prompt": "a", "x": 1},
+    ]
+    source.write_text("\n".join(map(json.dumps, lines)))
+    assert run("batch", "m", "-i", source, "-o", target, "--max-tokens", 3, "--strict-fields")[0] == 0
+    answered, refused = (result["response"]["body"] for result in read_results(target))
+    assert (answered["choices"][0]["token_ids"], refused["error"]["param"]) == ([ord("a")], "x")
+
+
+def test_a_line_whose_own_limit_is_dropped_gets_the_batchs(run, tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text(json.dumps({"prompt": "abcdef", "max_new_tokens": -5}))
+    assert run("batch", "m", "-i", source, "-o", target, "--max-tokens", 3)[0] == 0
+    assert read_results(target)[0]["response"]["body"]["choices"][0]["text"] == "abc"
+
+
 def test_batch_again_does_only_what_is_missing_and_refuses_a_changed_input(run, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     arguments = ("batch", "m", "-i", source, "-o", target)
@@ -215,3 +237,31 @@ def test_sigterm_finishes_the_running_stream_and_exits_with_0(tmp_path):
         client.process.terminate()
         assert joined(streamed.result(), "text") == "x" * 1000
         assert client.process.wait() == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ('--speculative-config {"method":"ngram","num_speculative_tokens":4}', ("ngram", 4)),
+        ('--speculative-config {"method":"eagle3","model":"a/b"}', ("a/b", None)),
+        ('--speculative-config {"method":"deepseek_mtp"} --speculate-tokens 1', ("mtp", 1)),
+        ("--spec-method draft_model --spec-model a/b --spec-tokens 2", ("a/b", 2)),
+        ("--speculative-algorithm STANDALONE --speculative-draft-model-path a/b --speculative-adaptive", ("a/b", None)),
+        ("--speculative-algorithm EAGLE --speculative-num-steps 3 --speculative-num-draft-tokens 4", ("mtp", 3)),
+        ("--speculative-algorithm NEXTN --speculative-eagle-topk 1", ("mtp", None)),
+        ("--speculative-algorithm EAGLE3", "names no drafter"),
+        ("--speculate ngram --spec-model a/b", "disagree on the drafter"),
+        ("--speculate mtp --spec-tokens 3 --speculative-num-draft-tokens 8", "disagree on the number of drafts"),
+        ('--speculative-config {"method":"ngram","prompt_lookup_max":4}', "prompt_lookup_max, which is not supported"),
+        ('--speculative-config {"model":1}', "must be ngram, mtp"),
+        ("--speculative-adaptive", "does nothing alone"),
+        ("--speculative-config []", "must be a JSON object"),
+    ],
+)
+def test_the_speculation_flags_of_vllm_and_sglang_are_honoured_or_refused(flags, expected):
+    args = build_parser().parse_args(["serve", "model", *flags.split()])
+    refused = isinstance(expected, str)
+    with pytest.raises(InvalidOption, match=expected) if refused else nullcontext():
+        read_speculation(args)
+        options = read_options(EngineOptions, args)
+    assert refused or (options.speculate, options.speculate_tokens) == expected

@@ -200,3 +200,28 @@ def test_a_failure_midway_is_an_error_event_or_a_500(client):
     assert (joined(chunks), last) == ("ab", error)
     response = client.http.post(CHAT, json={"messages": HELLO})
     assert (response.status_code, response.json()) == (500, error)
+
+
+@pytest.mark.parametrize(
+    ("fields", "priority", "salt"),
+    [
+        ({}, 0, None),
+        ({"priority": None, "cache_salt": None, "extra_key": ""}, 0, None),
+        ({"priority": -3, "cache_salt": "tenant"}, -3, "tenant"),
+        ({"priority": 2.0, "extra_key": "tenant"}, 2, "tenant"),
+        ({"cache_salt": "tenant", "extra_key": "tenant", "background": True}, 0, "tenant"),
+    ],
+)
+def test_priority_and_salt_reach_every_choice(client, fields, priority, salt):
+    client.chat(n=2, **fields)
+    client.post(COMPLETIONS, prompt=["a", "b"], n=2, **fields)
+    found = [(type(each.priority), each.priority, each.cache_salt, each.background) for each in client.engine.requests]
+    assert found == [(int, priority, salt, False)] * 6
+
+
+def test_a_salt_and_an_extra_key_both_count(client):
+    pairs = [("a", "b"), ("b", "a"), ("a", "c"), ("a", None), (None, "b"), ("ab", None)]
+    for salt, key in [*pairs, pairs[0]]:
+        client.chat(cache_salt=salt, extra_key=key)
+    salts = [request.cache_salt for request in client.engine.requests]
+    assert len(set(salts)) == len(pairs) and salts[0] == salts[-1]

@@ -78,4 +78,5 @@ def test_the_openapi_document_accepts_good_bodies_and_rejects_bad_ones(client):
     good = {"messages": HELLO, "stop": "x", "logit_bias": {"5": 1}, "logprobs": True, "top_k": 3, "regex": "Hello"}
     assert validator.is_valid(good) and client.chat(**good)
     assert not any(validator.is_valid(bad) for bad in ({}, good | {"top_k": "3"}, good | {"stream": 1}))
-    assert "local_images" not in schemas["ChatRequest"]["properties"]
+    assert not {"local_images", "background"} & set(schemas["ChatRequest"]["properties"])
+    assert {"priority", "cache_salt", "extra_key"} <= set(schemas["CompletionRequest"]["properties"])

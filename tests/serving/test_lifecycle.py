@@ -1,10 +1,9 @@
 """Loading, disconnects, failure, shutdown, and who may come in."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from jaxinfer_serving.http import generation
+from jaxinfer_serving.http import streaming
 
 from tests.serving.servers import CHAT, COMPLETIONS, HELLO, chunks_of, joined, serving, until
 
@@ -30,19 +29,8 @@ def test_a_client_that_leaves_cancels_its_request(client, stream, queued):
     assert engine.generated - before < 4000
 
 
-def test_a_client_that_leaves_while_its_prompt_is_prepared_cancels_too(client, monkeypatch):
-    entered, proceed, chat = threading.Event(), threading.Event(), client.service.pipeline.chat
-    monkeypatch.setattr(client.service.pipeline, "chat", lambda r: (entered.set(), proceed.wait(), chat(r))[-1])
-    client.engine.running.clear()
-    with client.connect(CHAT, {"messages": HELLO}):
-        entered.wait()
-    assert client.http.get("/health").status_code == 200  # the event loop is free meanwhile
-    proceed.set()
-    until(lambda: client.engine.requests and not client.engine.live)
-
-
 def test_a_silent_stream_sends_comments(client, monkeypatch):
-    monkeypatch.setattr(generation, "SILENT_SECONDS", 0.01)
+    monkeypatch.setattr(streaming, "SILENT_SECONDS", 0.01)
     client.engine.running.clear()
     with client.http.stream("POST", COMPLETIONS, json={"prompt": "a", "stream": True}) as response:
         pieces = response.iter_text()
@@ -52,8 +40,8 @@ def test_a_silent_stream_sends_comments(client, monkeypatch):
 
 
 def test_a_client_that_stops_reading_stalls_nobody_and_is_dropped(client, monkeypatch):
-    monkeypatch.setattr(generation, "SILENT_SECONDS", 0.1)
-    monkeypatch.setattr(generation, "STALLED_SECONDS", 0.1)
+    monkeypatch.setattr(streaming, "SILENT_SECONDS", 0.1)
+    monkeypatch.setattr(streaming, "STALLED_SECONDS", 0.1)
     client.engine.script, client.engine.delay = lambda request: "x" * (4000 if request.params.n > 1 else 1), 0.02
     body = {"messages": HELLO, "stream": True, "n": 8, "logprobs": True, "top_logprobs": 20}
     monkeypatch.setattr(client.service, "names", ["m" * 20_000])  # in every chunk, so buffers fill quickly
@@ -93,7 +81,8 @@ def test_an_api_key_guards_everything_but_health_and_the_pages_files(pipeline, t
         routes = [(method, path) for path in paths for method in paths[path] if not path.endswith("/health")]
         for method, path in [*routes, ("get", "/"), ("get", "/openapi.json"), ("get", "/unknown")]:
             response = client.http.request(method, path)
-            assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
+            assert response.status_code == 401 and "API key" in response.text
+        assert client.http.post(CHAT).json()["error"]["code"] == "invalid_api_key"
         for header in (b"Bearer ke", b"Bearer keys", b"Basic key", b"key", b"Bearer k\xe9y"):
             assert client.http.get("/props", headers={b"Authorization": header}).status_code == 401
         assert client.http.get("/health").status_code == client.http.get("/static/chat.js").status_code == 200

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 from jaxinfer_serving.http import storage
 
-from tests.serving.fuzz import requests_for
+from tests.serving.fuzz import WEIGHTS, check_answer, requests_for
 from tests.serving.servers import CHAT, COMPLETIONS, HELLO
 
 
@@ -42,15 +42,13 @@ def refusal(response, status=400):
         (COMPLETIONS, "max_completion_tokens", -2, "at least 0"),
         (CHAT, "n_probs", 3, "use logprobs"),
         (CHAT, "echo", True, "completions"),
-        (CHAT, "add_generation_prompt", False, "continue_final_message"),
         (CHAT, "json_schema", {"type": "nonsense"}, "nonsense"),
         (CHAT, "audio", {"voice": "alloy"}, "not supported"),
         (CHAT, "modalities", ["text", "audio"], "not supported"),
-        (CHAT, "guided_json", {"type": "object"}, "json_schema"),
-        (CHAT, "session_params", {"id": "a"}, "prefix cache"),
+        (CHAT, "session_params", {"id": "a"}, "no open session"),
         (CHAT, "lora_path", "adapters/mine", "no loaded adapter"),
         (COMPLETIONS, "lora_path", [None, "mine"], "no loaded adapter"),
-        (COMPLETIONS, "suffix", "end", "not supported"),
+        (COMPLETIONS, "suffix", "end", "fill-in-the-middle"),
         (COMPLETIONS, "best_of", 2, "exceeds n"),
         (COMPLETIONS, "prompt", [[1]] * 4097, "4,?096"),
     ],
@@ -114,7 +112,7 @@ def test_unknown_models_routes_and_methods_have_error_bodies(client):
     error = refusal(client.http.post(CHAT, json={"model": "other", "messages": HELLO}), 404)
     assert (error["code"], error["param"]) == ("model_not_found", "model") and "alias" in error["message"]
     assert refusal(client.http.get("/v1/models/org/other"), 404)["code"] == "model_not_found"
-    assert "/v1/embeddings" in refusal(client.http.post("/v1/embeddings"), 404)["message"]
+    assert "/v1/moderations" in refusal(client.http.post("/v1/moderations"), 404)["message"]
     assert "GET" in refusal(client.http.get(CHAT), 405)["message"]
 
 
@@ -126,7 +124,7 @@ def test_a_full_queue_is_a_503_with_retry_after(client):
 
 
 def test_our_own_bug_is_a_500_that_gives_nothing_away(client, monkeypatch, caplog):
-    monkeypatch.setattr(client.service.pipeline, "chat", lambda request: {}["private detail"])
+    monkeypatch.setattr(client.service.pipeline.builder, "chat", lambda *_: {}["private detail"])
     response = client.http.post(CHAT, json={"messages": HELLO})
     assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
     assert "private detail" not in response.text and "private detail" in caplog.text
@@ -134,9 +132,9 @@ def test_our_own_bug_is_a_500_that_gives_nothing_away(client, monkeypatch, caplo
 
 
 def test_fuzzed_requests_never_get_a_5xx(client):
-    statuses = Counter()
-    for method, path, body in requests_for(client.http.get("/openapi.json").json(), 1000, random.Random(1)):
+    statuses, document = Counter(), client.http.get("/openapi.json").json()
+    for method, path, body in requests_for(document, 1000, random.Random(1)):
         response = client.http.request(method, path, content=body)
-        assert response.status_code < 500 and '"server_error"' not in response.text, (path, body)
-        statuses[response.status_code] += 1
-    assert min(statuses[200], statuses[400]) > 200
+        check_answer(document, method, path, response)
+        statuses[path.partition("?")[0], response.status_code] += 1
+    assert min(statuses[path, status] for path in WEIGHTS for status in (200, 400)) >= 10, statuses

@@ -1,35 +1,31 @@
-import json
 from contextlib import closing
 
 import pytest
 from etils import epath
 from jaxinfer_serving.batch.entries import Entry
-from jaxinfer_serving.batch.results import AppendedResults, PartedResults, answered, never_run, result_line
+from jaxinfer_serving.batch.results import AppendedResults, PartedResults, answered, never_run
 
 RESULTS = [
     answered(Entry(1, "batch_req_1", "a"), 200, {"text": "é"}),
     never_run(Entry(2, "batch_req_2"), "invalid_json_line", "bad"),
     answered(Entry(3, "batch_req_3", "c"), 400, {}),
 ]
+WHOLE = b"".join(result.data for result in RESULTS)
 
 
 def add_missing(results):
     for result in RESULTS:
-        if result["id"] not in results.ids:
+        if result.id not in results.ids:
             results.add(result)
 
 
-def contents(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
 def test_a_file_cut_at_any_byte_is_completed_with_each_result_once(tmp_path):
-    whole, path = b"".join(map(result_line, RESULTS)), tmp_path / "out.jsonl"
-    for cut in range(len(whole) + 1):
-        path.write_bytes(whole[:cut])
+    path = tmp_path / "out.jsonl"
+    for cut in range(len(WHOLE) + 1):
+        path.write_bytes(WHOLE[:cut])
         with closing(AppendedResults(path)) as results:
             add_missing(results)
-        assert (path.read_bytes(), results.failed) == (whole, 2)
+        assert (path.read_bytes(), results.failed) == (WHOLE, 2)
 
 
 @pytest.mark.parametrize("text", ["my notes", "my notes\n", '{"prompt": "a"}\n', "[1]\n", '{"id": "x"}\n'])
@@ -56,14 +52,14 @@ def test_parts_in_an_object_store_resume_and_join(tmp_path, saved):
     assert len(resumed.ids) == saved
     add_missing(resumed)
     resumed.finish()
-    assert contents(path) == RESULTS
+    assert path.read_bytes() == WHOLE
     assert [child.name for child in tmp_path.iterdir()] == ["out.jsonl"]
 
 
 def test_parts_left_behind_after_the_join_are_not_joined_again(tmp_path):
     path = epath.Path(tmp_path / "out.jsonl")
     add_missing(PartedResults(path, seconds_between_parts=0))
-    path.write_bytes(b"".join(map(result_line, RESULTS)))
+    path.write_bytes(WHOLE)
     resumed = PartedResults(path)
     resumed.finish()
-    assert (contents(path), resumed.failed) == (RESULTS, 2)
+    assert (path.read_bytes(), resumed.failed) == (WHOLE, 2)

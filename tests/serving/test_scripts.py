@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 
 def run(script, *arguments):
-    command = [sys.executable, "-m", f"benchmarks.{script}", *map(str, arguments)]
+    command = [sys.executable, "-m", "benchmarks", script, *map(str, arguments)]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
     return subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
 

@@ -7,7 +7,7 @@ import pytest
 
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.text.pipeline import Pipeline
-from tests.serving.servers import COMPLETIONS, HELLO, ROOT, command, joined, serving, until
+from tests.serving.servers import COMPLETIONS, HELLO, MESSAGES, ROOT, command, joined, serving, until
 from tests.text.scripted import ANSWER, THINKING, THOUGHT, write_scripted
 
 ASK = {"model": "org/tiny", "messages": HELLO, "temperature": 0}
@@ -32,6 +32,25 @@ def test_reasoning_is_separated_and_counted_in_both_modes(client):
     assert reply.usage.completion_tokens_details.reasoning_tokens == THINKING.index("</think>") + 1
     chunks = client.stream(**ASK)
     assert (joined(chunks, "reasoning_content"), joined(chunks)) == (THOUGHT, ANSWER)
+
+
+def test_a_message_of_no_tokens_fills_the_cache_and_cached_tokens_are_counted_apart(client):
+    ask = {"messages": [{"role": "user", "content": "A question that is longer than a page. " * 4}]}
+    first, second = (client.post(MESSAGES, **ask, max_tokens=limit)["usage"] for limit in (0, 1))
+    assert first["cache_read_input_tokens"] == 0 < second["cache_read_input_tokens"]
+    assert first["input_tokens"] == second["input_tokens"] + second["cache_read_input_tokens"]
+
+
+def test_speculation_changes_no_reply_and_is_counted(client, model, tmp_path, caplog):
+    body = {"prompt": "a", "max_tokens": 40, "temperature": 0, "logit_bias": {"97": 100}}
+    options = EngineOptions(dtype="float32", tp=1, max_num_seqs=1, max_step_tokens=4, speculate="ngram")
+    with caplog.at_level("INFO", "jaxinfer"), serving(Pipeline.load(model, options), tmp_path) as speculating:
+        reply, plain = speculating.post(COMPLETIONS, **body), client.post(COMPLETIONS, **body)
+        until(lambda: "drafts were accepted" in caplog.text)
+        counts = [speculating.metric(f"spec_decode_num_{kind}_tokens_total") for kind in ("draft", "accepted")]
+    assert reply["choices"] == plain["choices"] and "completion_tokens_details" not in plain["usage"]
+    details = {"accepted_prediction_tokens": counts[0], "rejected_prediction_tokens": 0}
+    assert reply["usage"]["completion_tokens_details"] == details and counts[1] == counts[0] > 0
 
 
 def test_a_thinking_budget_closes_the_block_and_the_answer_follows(client):
@@ -74,7 +93,7 @@ def test_convert_writes_a_folder_that_generate_runs(model, tmp_path):
 
 @pytest.mark.compile
 def test_plan_prints_json(model):
-    arguments = command("plan", model, "--target", "v6e-1", "--json")
+    arguments = command("plan", model, "--target", "h100", "--json")
     plan = json.loads(subprocess.run(arguments, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
     assert plan["fits"] is True and plan["weights_bytes_per_device"] > 0
 

@@ -30,7 +30,7 @@ def complete(pipeline, script=None, **body):
 
 def stream(pipeline, script, ending="stop", **body):
     """The deltas of a reader that keeps up with every token. With `ending="length"` the last token hits the limit."""
-    choice = Choice(0, pipeline.planner.chat(chat_request(**body))[0])
+    choice = Choice(0, pipeline.builder.chat(chat_request(**body))[0])
     tokens = pipeline.tokenize(script) if isinstance(script, str) else list(script)
     tokens += [min(pipeline.model.end_ids)] if ending == "stop" else []
     deltas = []

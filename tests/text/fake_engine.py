@@ -17,7 +17,7 @@ from tests.text.tiny_tokenizer import write_tokenizer
 
 def fake_pipeline(folder, script="Hello<|end|>", text_options=None, defaults=None, tokenizer=None, **engine_options):
     """A real Pipeline over a FakeEngine. `tokenizer` holds keywords for `write_tokenizer`, if the folder has none."""
-    if not any(folder.glob("tokenizer.*")):
+    if not any(folder.glob("tokenizer.*")) and not (folder / "tekken.json").exists():
         write_tokenizer(folder, **(tokenizer or {}))
     model = TextModel.load(folder, text_options or TextOptions())
     return Pipeline(FakeEngine(model, script, **engine_options), model, defaults)
@@ -33,11 +33,14 @@ class FakeEngine:
     def __init__(self, model, script, max_model_len=4096, vocab_size=None, vision=None, delay=0.0, max_waiting=8192):
         self.model, self.script, self.delay, self.max_waiting = model, script, delay, max_waiting
         self.vocab_size, self.max_model_len, self.max_num_seqs = vocab_size or model.tokenizer.size, max_model_len, 256
-        self.config, self.summary, self.params = SimpleNamespace(vision=vision), "fake engine", {}
+        self.config = SimpleNamespace(
+            vision=vision, lacks_tower=False, vocab_size=self.vocab_size, hidden_size=4, labels=0, generates=True
+        )
+        self.summary, self.params = "fake engine", {}
         self.failure = None
         self.requests = []  # all that were submitted
         self.live = set()  # the unfinished ones
-        self.generated = self.steps = 0
+        self.generated = self.steps = self.flushes = 0
         self.running = threading.Event()
         self.running.set()
         self._closed = threading.Event()
@@ -95,6 +98,8 @@ class FakeEngine:
         )
         room = self.max_model_len - len(request.prompt)
         limit = room if params.max_tokens is None else min(room, params.max_tokens)
+        if request.pooling:
+            yield Update(index, finish_reason="length", pooled=-np.ones(len(request.pooling.labels) or 4, np.float32))
         if limit == 0:
             yield Update(index, finish_reason="length", prompt_logprobs=prompt_logprobs)
         stops = {*params.stop_token_ids, *(() if params.ignore_eos else self.model.end_ids)}
@@ -127,10 +132,14 @@ class FakeEngine:
     def warm_up(self, progress=False):
         pass
 
+    def flush_cache(self):
+        self.flushes += 1
+
     def stats(self):
         totals = {"prompt_tokens": sum(len(each.prompt) for each in self.requests), "generated_tokens": self.generated}
         timing = {"prompt_seconds": 1.0, "decode_seconds": 1.0, "steps": self.steps, "step_rows": self.generated}
-        return SimpleNamespace(**totals, **timing, running=len(self.live), waiting=0, cache_use=0.0)
+        drafts = {"checked_drafts": 0, "accepted_drafts": 0}
+        return SimpleNamespace(**totals, **timing, **drafts, running=len(self.live), waiting=0, cache_use=0.0)
 
     def fail(self, error):
         """As when a step raises."""

@@ -6,7 +6,9 @@ import re
 import pytest
 
 from jaxinfer.errors import InvalidOption, InvalidRequest
-from jaxinfer.text.parsing.formats import HARMONY_STOPS, HARMONY_TOKENS
+from jaxinfer.text.events import CallArguments, CallBegun, Finished, Reasoning, Text
+from jaxinfer.text.parsing.calls import write_calls
+from jaxinfer.text.parsing.formats import HARMONY_STOPS, HARMONY_TOKENS, TOOL_FORMATS
 from jaxinfer.text.results import Result
 from tests.text.asking import HELLO, calls_of, chat, chat_request, stream, tool
 from tests.text.tiny_tokenizer import BOS, END, MARKERS, TEMPLATE, THINKING_TEMPLATE
@@ -29,7 +31,10 @@ def both_ways(pipeline, script, ending="stop", **body):
     plain, joined = chat(pipeline, script, **body, **limit), Result.join(deltas)
     for name in ("text", "reasoning", "token_ids", "finish_reason", "matched_stop"):
         assert getattr(joined, name) == getattr(plain, name)
-    assert calls_of(joined) == calls_of(plain)
+    assert [(each.name, each.arguments) for each in joined.tool_calls] == [
+        (each.name, each.arguments) for each in plain.tool_calls
+    ]
+    assert list(map(type, joined.events)) == list(map(type, plain.events))
     return plain
 
 
@@ -96,7 +101,7 @@ def test_parallel_calls_are_numbered_whole_and_keep_the_text_around_them(thinker
     assert calls_of(result) == [("add", {"a": 1}), ("add", {"a": 2})]
     assert [call.index for call in result.tool_calls] == [0, 1]
     assert len({call.id for call in result.tool_calls if call.id.startswith("call_")}) == 2
-    assert (result.text, result.finish_reason, result.matched_stop) == ("Adding.Done", "tool_calls", END)
+    assert (result.text, result.finish_reason, result.matched_stop) == ("Adding.\nDone", "tool_calls", END)
 
 
 def test_one_call_at_most_without_parallel_calls(thinker):
@@ -115,6 +120,61 @@ def test_a_broken_call_is_content_and_no_error(pipeline_with):
     assert both_ways(pipeline, "<tool_call>{oops}</tool_call>", tools=ADD).text == "<tool_call>{oops}</tool_call>"
     result = both_ways(pipeline, CALL % 1 + (CALL % 2)[:30], "length", tools=ADD)
     assert (result.text, len(result.tool_calls), result.finish_reason) == ((CALL % 2)[:30], 1, "length")
+
+
+def test_events_keep_the_order_of_reasoning_text_and_calls(thinker):
+    result = both_ways(thinker, f"<think>a</think>Looking now{CALL % 1}one moment{CALL % 2}", tools=ADD)
+    first, second = (call.id for call in result.tool_calls)
+    assert result.events == [
+        *(Reasoning("a"), Text("Looking now"), CallBegun(0, first, "add"), CallArguments(0, '{"a": 1}')),
+        *(Text("\none moment"), CallBegun(1, second, "add"), CallArguments(1, '{"a": 2}'), Finished("tool_calls", END)),
+    ]
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_a_call_under_a_grammar_streams_and_stays_a_call_when_cut_off(pipeline_with, name):
+    pipeline, body = (
+        pipeline_with(tools=name, eos="<|turn|>"),
+        {"tools": [tool("say", True, a={"type": "string"}, b={})]},
+    )
+    text = write_calls(TOOL_FORMATS[name].syntaxes[0], [("say", {"a": 'x "é"\ny', "b": 4321})])
+    pieces = [
+        each.text for delta in stream(pipeline, text, **body) for each in delta.events if type(each) is CallArguments
+    ]
+    assert len(pieces) > 4 and "".join(pieces) == '{"a": "x \\"é\\"\\ny", "b": 4321}'
+    cut = Result.join(stream(pipeline, text[: text.index("4321")], "length", **body))
+    assert (cut.text, cut.finish_reason) == ("", "length")
+    assert [(call.name, call.arguments) for call in cut.tool_calls] == [("say", '{"a": "x \\"é\\"\\ny", "b": ')]
+
+
+@pytest.mark.parametrize("text", ["<tool_call>{oops}</tool_call>", CALL[:-2] % 1 + " </tool_call>", CALL[:40]])
+def test_a_malformed_or_cut_off_call_keeps_markers_that_are_special_tokens(thinker, text):
+    assert both_ways(thinker, f"a {text}", "length", tools=ADD).text == f"a {text}"
+
+
+@pytest.mark.parametrize("skip", [True, False])
+def test_a_special_token_spelled_with_ordinary_tokens_is_text(pipeline_with, skip):
+    pipeline, said = pipeline_with(template=THINKING_TEMPLATE, special=MARKERS), f"<think></think>{CALL % 1}<|end|>"
+    start, end = pipeline.tokenize("<think></think>")
+    script = [start, *said.encode(), 0xE2, end, *said.encode()]  # with an unfinished character before the real marker
+    result = both_ways(pipeline, script, tools=ADD, skip_special_tokens=skip)
+    assert (result.reasoning, result.text, result.tool_calls) == (said + "\ufffd", said, [])
+
+
+def test_arguments_before_the_name_stream_if_only_one_function_can_be_meant(pipeline_with):
+    pipeline, text = pipeline_with(tools="granite"), '[{"arguments": {"a": 1}, "name": "add"}]'
+    for tools, streams in ((ADD, True), ([*ADD, tool("sub")], False)):
+        deltas = stream(pipeline, text, tools=tools, tool_choice="required")
+        assert (sum(type(each) is CallArguments for delta in deltas for each in delta.events) > 1) == streams
+        assert calls_of(Result.join(deltas)) == [("add", {"a": 1})]
+
+
+def test_only_allowed_tools_can_be_called_though_all_are_shown(pipeline_with):
+    pipeline, tools = pipeline_with(), [*ADD, tool("sub")]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools[1:]}}
+    result = chat(pipeline, CALL % 1, tools=tools, tool_choice=choice)
+    assert result.tool_calls[0].name == "sub" and '"add"' in pipeline.detokenize(result.prompt_token_ids)
+    assert chat(pipeline, "No.", tools=tools, tool_choice=choice).text == "No."
 
 
 def test_mistral_ids_are_nine_letters_or_digits(pipeline_with):
@@ -184,7 +244,10 @@ def test_a_template_without_tools_gets_them_and_past_calls_in_hermes_format(pipe
     answers = [{"role": "tool", "tool_call_id": call.id, "content": str(call.index)} for call in called.tool_calls]
     messages = [{"role": "developer", "content": "Be brief."}, *HELLO, called.message, *answers]
     prompt = pipeline.render(chat_request(messages=messages, tools=ADD))
-    assert prompt.startswith("<|bos|><|turn|>system\nBe brief.\n\n") and json.dumps(ADD[0]) in prompt
+    assert (
+        prompt.startswith("<|bos|><|turn|>system\nBe brief.\n\n")
+        and json.dumps(ADD[0]).replace(', "strict": null', "") in prompt
+    )
     assert f"assistant\n{CALL % 1}\n{CALL % 2}<|end|>" in prompt
     assert "user\n<tool_response>\n0\n</tool_response>\n<tool_response>\n1\n</tool_response><|end|>" in prompt
 

@@ -98,7 +98,7 @@ def test_a_huge_prompt_is_refused_after_tokenizing_little_of_it(pipeline_with, m
     pipeline, seen = pipeline_with(), []
     encode = pipeline.model.tokenizer._encode
     monkeypatch.setattr(
-        pipeline.model.tokenizer, "_encode", lambda text, *rest: seen.append(len(text)) or encode(text, *rest)
+        pipeline.model.tokenizer, "_encode", lambda text, **rest: seen.append(len(text)) or encode(text, **rest)
     )
     with pytest.raises(InvalidRequest) as caught:
         complete(pipeline, prompt="word " * 4_000_000)

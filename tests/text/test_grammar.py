@@ -2,6 +2,9 @@
 
 import json
 import re
+from contextlib import nullcontext
+from enum import Enum
+from pathlib import Path
 from typing import Literal
 
 import jsonschema
@@ -133,7 +136,6 @@ def test_a_constraint_accepts_its_language_and_no_more(pipeline_with, body, good
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"json_schema": {"$ref": "#/$defs/missing"}}, "missing"),
         ({"json_schema": {"$ref": "#"}}, "matches nothing"),
@@ -158,6 +160,68 @@ def test_what_cannot_be_enforced_is_refused_in_one_line_and_harms_no_other_reque
         chat(pipeline, **body)
     assert caught.value.param == next(iter(body)) and "\n" not in str(caught.value)
     assert chat(pipeline, regex="ok").text == "ok"
+
+
+class Colour(Enum):
+    RED = "red"
+    BLUE = "blue"
+
+
+def schema_of(kind):
+    return pydantic.TypeAdapter(kind).json_schema()
+
+
+ZOD_LIKE_EMAIL = {"type": "string", "pattern": r"^(?!\.)(?!.*\.\.)([a-z(.]*)[a-z]@([a-z]+\.)+[a-z]{2,}$"}
+DECIMAL_TEXT = {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad", "unenforced"),
+    [
+        (schema_of(Path), '"/a"', "1", ("format",)),
+        (schema_of(pydantic.SecretStr), '"a"', "[]", ("format",)),
+        (schema_of(set[str]), '["a"]', "[1]", ("uniqueItems",)),
+        (schema_of(dict[Colour, int]), '{"blue": 1}', '{"green": 1}', ()),
+        (
+            {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": NUMBER},
+            '{"a": 1}',
+            '{"a": ""}',
+            (),
+        ),
+        ({"type": "object", "propertyNames": {"pattern": "^a+$"}}, '{"aa": 1}', '{"b": 1}', ()),
+        ({"type": "object", "propertyNames": {"minLength": 2}}, '{"aa": 1}', "[]", ("propertyNames",)),
+        (ZOD_LIKE_EMAIL, '"a.b@c.de"', '"a.b"', ("pattern",)),
+        (DECIMAL_TEXT, '"-1.50"', '"one"', ("pattern",)),
+        ({"oneOf": [{"minimum": 1, "type": "integer"}, NUMBER]}, "100", '"a"', ("oneOf",)),
+        ({"properties": {"not": NUMBER, "format": {"const": {"if": 1}}}}, '{"format": {"if": 1}}', '{"not": ""}', ()),
+    ],
+)
+def test_a_schema_is_enforced_as_far_as_it_can_be_and_the_rest_is_named_or_refused(
+    pipeline_with, schema, good, bad, unenforced
+):
+    pipeline = pipeline_with()
+    assert accepts(pipeline, good, json_schema=schema) and not accepts(pipeline, bad, json_schema=schema)
+    assert pipeline.builder.chat(chat_request(json_schema=schema))[0].unenforced == unenforced
+    strict = {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
+    with pytest.raises(InvalidRequest, match="cannot be enforced") if unenforced else nullcontext():
+        assert accepts(pipeline, good, response_format=strict)
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "Oslo", "Oslo"),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"anyOf": [{"enum": ["no", "3.10"]}, {"type": "null"}]}, "3.10", "3.10"),
+        ({"anyOf": [{"enum": ["no", "3.10"]}, {"type": "null"}]}, "None", None),
+        ({"anyOf": [{"const": "all"}, NUMBER]}, "7", 7),
+    ],
+)
+def test_a_strict_function_takes_a_bare_string_where_other_types_would_fit_too(pipeline_with, schema, text, value):
+    script = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    pipeline, tools = pipeline_with(tools="qwen3-coder"), [tool("f", True, a=schema)]
+    assert accepts(pipeline, script, tools=tools)
+    assert calls_of(chat(pipeline, script, tools=tools)) == [("f", {"a": value})]
 
 
 def test_a_grammar_that_outgrows_its_limits_midway_fails_alone(pipeline_with, monkeypatch):

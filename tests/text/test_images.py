@@ -10,7 +10,8 @@ import pytest
 from PIL import Image
 
 from jaxinfer.errors import InvalidRequest
-from jaxinfer.text.chat.images import read_pixels
+from jaxinfer.layers.vision.framing import CentreCrop
+from jaxinfer.text.chat.images import ImageReader
 from tests.text import references
 from tests.text.asking import chat, chat_request
 from tests.text.references import IMAGE_CASES, picture
@@ -18,9 +19,14 @@ from tests.text.tiny_tokenizer import BOS
 
 
 def vision(pad=True):
-    return SimpleNamespace(
-        image_size=references.IMAGE_SIZE, mean=references.MEAN, std=references.STD, pad=pad, tokens=4
-    )
+    background = tuple(int(255 * value) for value in references.MEAN) if pad else None
+    framing = CentreCrop(references.IMAGE_SIZE, background)
+    return SimpleNamespace(framing=framing, marker=None, placeholder=0, tokens=lambda pixels: 4)
+
+
+def read_pixels(source, vision, local):
+    (view,) = ImageReader(SimpleNamespace(vision=vision, vocab_size=1)).read(source, local)
+    return view.pixels
 
 
 def encoded(image, format="PNG", **options):
@@ -61,8 +67,10 @@ def yi_vl(pipeline_with, tmp_path):
 def test_pixels_equal_those_of_clips_processor(case):
     width, height, pad = IMAGE_CASES[case]
     pixels = read_pixels(url(encoded(picture(width, height))), vision(pad), local=False)
-    assert pixels.dtype == np.float32
-    np.testing.assert_allclose(pixels, np.load(references.PIXELS)[case], atol=1e-6)
+    assert pixels.dtype == np.uint8
+    np.testing.assert_allclose(
+        (pixels / 255 - references.MEAN) / references.STD, np.load(references.PIXELS)[case], atol=1e-6
+    )
 
 
 @pytest.mark.parametrize(
@@ -70,14 +78,18 @@ def test_pixels_equal_those_of_clips_processor(case):
     [
         ("RGBA", (90, 90, 90, 255), "PNG"),
         ("L", 90, "JPEG"),
-        ("LA", (90, 200), "PNG"),
+        ("LA", (90, 255), "PNG"),
+        ("LA", (0, 165), "PNG"),  # over white
+        ("RGBA", (0, 0, 0, 165), "WEBP"),
+        ("CMYK", (0, 0, 0, 165), "JPEG"),
+        ("CMYK", (165, 165, 165, 0), "JPEG"),
         ("I;16", 90 * 257, "PNG"),
         ("RGB", (90,) * 3, "WEBP"),
     ],
 )
 def test_every_mode_and_format_gives_the_same_grey(mode, colour, format):
     pixels = read_pixels(url(encoded(Image.new(mode, (8, 8), colour), format, lossless=True)), vision(), local=False)
-    np.testing.assert_allclose((pixels * references.STD + references.MEAN) * 255, 90, atol=0.01)
+    np.testing.assert_array_equal(pixels, 90)
 
 
 def test_a_photo_is_turned_upright_whether_it_is_a_url_a_path_or_an_object(tmp_path):
@@ -91,8 +103,24 @@ def test_a_photo_is_turned_upright_whether_it_is_a_url_a_path_or_an_object(tmp_p
             )
 
 
+@pytest.mark.parametrize("format", ["JPEG", "MPO", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_phones_photo_in_any_orientation_is_near_the_clean_one(format, orientation):
+    y, x = np.indices((32, 48))
+    clean = np.stack([5 * x, 7 * y, 255 - 3 * x], axis=-1).astype(np.uint8)
+    # EXIF says where the stored first row and column belong: top left, top right, bottom right, bottom left.
+    stored = clean[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+    stored = Image.fromarray(stored.swapaxes(0, 1) if orientation > 4 else stored)
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    second_frame = {"save_all": True, "append_images": [picture(4, 4)]} if format == "MPO" else {}  # a depth map
+    file = encoded(stored, format, exif=exif, quality=95, **second_frame)
+    expected = read_pixels(Image.fromarray(clean), vision(), local=True)
+    np.testing.assert_allclose(read_pixels(url(file), vision(), local=False), expected.astype(int), atol=8)
+
+
 def test_a_long_thin_image_is_not_padded_at_full_size(monkeypatch):
-    monkeypatch.setattr("jaxinfer.text.chat.images.MAX_PIXELS", 1_000_000)
+    monkeypatch.setattr("jaxinfer.layers.vision.framing.MOST_PIXELS", 1_000_000)
     assert read_pixels(Image.new("RGB", (900_000, 1)), vision(), local=True).shape == (14, 14, 3)
     with pytest.raises(InvalidRequest, match="too thin"):
         read_pixels(Image.new("RGB", (900_000, 1)), vision(pad=False), local=True)

@@ -1,5 +1,8 @@
 import asyncio
+import gc
+import pickle
 import threading
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +11,7 @@ from jaxinfer.engine.request import Update
 from jaxinfer.errors import EngineError, Overloaded
 from jaxinfer.text import job as jobs
 from jaxinfer.text.requests import CompletionRequest
+from tests.text.asking import stream, tool
 from tests.text.tiny_tokenizer import END
 
 
@@ -46,6 +50,41 @@ def test_a_reader_who_was_away_gets_one_delta_for_each_choice(start):
         return [[delta.text for delta in deltas] async for deltas in job.abatches()]
 
     assert asyncio.run(read()) == [["abc", "ABC"]]
+
+
+def test_a_run_of_tokens_reads_as_it_does_a_token_at_a_time(start):
+    tokens = [*"naïve “x” 🙂".encode(), END, *b"\xe2\x82a\xff"]
+    tokens.insert(3, END)  # skipped, in the middle of a character
+    for size in (1, 2, 3, 7, len(tokens)):
+        job, deltas = start(), []
+        for first in range(0, len(tokens), size):
+            for token in tokens[first : first + size]:
+                job.sink(Update(0, token, cached_tokens=1))
+            deltas += job._read()
+        job.sink(Update(0, 0xC3)), job.sink(Update(0, 0xA9, finish_reason="length"))
+        deltas += job._read()
+        assert "".join(delta.text for delta in deltas) == "naïve “x” 🙂\ufffda\ufffdé"
+        assert [token for delta in deltas for token in delta.token_ids] == [*tokens, 0xC3, 0xA9]
+        assert (job.usage.completion_tokens, job.usage.cached_tokens) == (len(tokens) + 2, 1)
+
+
+def test_a_job_that_was_read_is_freed_without_a_garbage_collection(pipeline_with):
+    pipeline = pipeline_with()
+
+    def submit(requests, sink):
+        sink(Update(0, END, finish_reason="stop"))
+        return SimpleNamespace(sink=sink)  # as a ticket's sequences hold it
+
+    pipeline.engine.submit = submit
+    gc.disable()
+    try:
+        job = pipeline.complete(CompletionRequest.from_wire({"prompt": "a"}))
+        job.results()
+        watch = weakref.ref(job)
+        del job
+        assert watch() is None
+    finally:
+        gc.enable()
 
 
 def test_one_step_wakes_the_loop_once_for_all_streams(start):
@@ -114,6 +153,18 @@ def test_a_reader_that_stalls_is_dropped_with_its_backlog(start, monkeypatch):
         job.results()
 
 
+def test_a_stalled_reader_is_told_so_though_its_first_choice_has_ended(start, monkeypatch):
+    monkeypatch.setattr(jobs, "MAX_BACKLOG", 100)
+    job = start(n=2)
+    job._receive(Update(0, END, finish_reason="stop"))
+    deltas = iter(job)
+    assert next(deltas).finish_reason == "stop"
+    for _ in range(101):
+        job._receive(Update(1, ord("a")))
+    with pytest.raises(Overloaded, match="100 tokens behind"):
+        list(deltas)
+
+
 def test_many_readers_of_both_kinds_each_get_their_own_text(pipeline_with):
     pipeline = pipeline_with(lambda request: chr(request.prompt[-1]) * 300)
 
@@ -131,3 +182,24 @@ def test_many_readers_of_both_kinds_each_get_their_own_text(pipeline_with):
         return await asyncio.gather(*map(streamed, "abc"), *map(whole, "def"), *threaded)
 
     assert asyncio.run(read()) == [letter * 300 for letter in "abcdefghi"]
+
+
+def test_a_delta_with_ordered_events_is_still_a_tuple_of_eight(pipeline_with):
+    script = 'Sure.<tool_call>{"name": "f", "arguments": {}}</tool_call>'
+    deltas = stream(pipeline_with(), script, tools=[tool("f")])
+    (ordered,) = [delta for delta in deltas if delta.tool_calls]
+    _, _, _, calls, _, _, _, _ = ordered
+    assert [call.name for call in calls] == ["f"]
+    assert ordered.ordered
+    assert pickle.loads(pickle.dumps(ordered)).events == ordered.events
+
+
+def test_an_aborted_job_gives_what_it_has_and_leaves_finished_choices_alone(pipeline_with):
+    pipeline = pipeline_with()
+    pipeline.engine.running.clear()
+    job = pipeline.complete(CompletionRequest(prompt=["a", "b"]))
+    for update in (Update(0, ord("x")), Update(1, END, finish_reason="stop")):
+        job._receive(update)
+    job.abort()
+    assert [(each.text, each.finish_reason) for each in job.results()] == [("x", "length"), ("", "stop")]
+    assert job.aborted == {0} and not pipeline.engine.live

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from jaxinfer.text.events import Reasoning, Text, merge
 from jaxinfer.text.parsing.calls import Tools, write_calls
 from jaxinfer.text.parsing.formats import REASONING_FORMATS, TOOL_FORMATS
 from jaxinfer.text.parsing.harmony import reply_parser
@@ -56,7 +57,7 @@ REASONING = [
     ("gemma4", "", "<|channel>thought\na<channel|>b", "a", "b"),
     ("gemma4", "<|channel>thought\n<channel|>", "b", "", "b"),
     ("gpt-oss", "<|start|>assistant", f"{ANALYSIS} a\n{NEXT}{FINAL}\nb\n", "a", "b\n"),
-    ("gpt-oss", "", f"{ANALYSIS}a{NEXT}<|channel|>commentary<|message|>b{NEXT}{FINAL}c", "a", "bc"),
+    ("gpt-oss", "", f"{ANALYSIS}a{NEXT}<|channel|>commentary<|message|>b{NEXT}{FINAL}c", "a", "b\nc"),
     ("gpt-oss", "", f"{ANALYSIS}a{NEXT}{ANALYSIS}b{NEXT}<|chan", "a\nb", ""),
     ("gpt-oss", f"<|start|>assistant{FINAL}It", " is", "", " is"),
     ("gpt-oss", f"<|start|>assistant{ANALYSIS}", f"a{NEXT}{FINAL}b", "a", "b"),
@@ -66,7 +67,7 @@ REASONING = [
 # tool format, output, content (None: all of the output), calls
 TOOL_CALLS = [
     ("hermes", f"{HERMES_F}\n{HERMES_G}", "", [F, G]),
-    ("qwen", f"Before. \n{HERMES_F}\n After.\n", "Before.After.\n", [F]),
+    ("qwen", f"Before. \n{HERMES_F}\n After.\n", "Before.\nAfter.\n", [F]),
     (
         "hermes",
         '<tool_call>{"arguments": {"s": "\\"</tool_call>"}, "name": "f"}</tool_call>',
@@ -87,7 +88,7 @@ TOOL_CALLS = [
     ("llama3", f"Try {F_JSON}", None, []),
     ("llama3", "<|python_tag|>print(1)", None, []),
     ("mistral", f"[TOOL_CALLS] [{F_JSON}, {G_JSON}]", "", [F, G]),
-    ("mistral", f"Sure [TOOL_CALLS][{F_JSON}] ok", "Sureok", [F]),
+    ("mistral", f"Sure [TOOL_CALLS][{F_JSON}] ok", "Sure\nok", [F]),
     ("mistral", '[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"s": "a}"}[TOOL_CALLS]g[ARGS]{}', "", [F, G]),
     ("mistral", '[TOOL_CALLS]f[ARGS]{"s": "a', None, []),
     ("mistral", "[TOOL_CALLS]f[ARGS]", None, []),
@@ -115,6 +116,29 @@ TOOL_CALLS = [
         [("g", {"a": True, "b": None, "c": [1], "d": "x y"})],
     ),
     ("qwen3-coder", xml("f", s="a")[:-20], None, []),
+    ("hermes", '<tool_call>{"name": "f", "arguments": {"s": "a\tb\nc"}}</tool_call>', "", [("f", {"s": "a\tb\nc"})]),
+    ("hermes", '<tool_call>{"name": "f", "arguments": {"n": 1 2}}</tool_call>', None, []),
+    ("llama3", '{"name": [], "parameters": {}}', None, []),
+    ("qwen3-coder", xml("g", a="['x', None]", b="{1, 2}"), "", [("g", {"a": ["x", None], "b": "{1, 2}"})]),
+    ("lfm2", "<|tool_call_start|>[f(s='a}'), g()]<|tool_call_end|>b", "b", [F, G]),
+    (
+        "lfm2",
+        r"""<|tool_call_start|>[g(a='it's', b="\n\"\ud83c\udf0d", c=[True, {'d': -1.5}],)]<|tool_call_end|>""",
+        "",
+        [("g", {"a": "it's", "b": '\n"🌍', "c": [True, {"d": -1.5}]})],
+    ),
+    ("lfm2", "<|tool_call_start|>[f(s='a", None, []),
+    ("olmo3", 'a<function_calls>f(s="a}")\ng()</function_calls>', "a", [F, G]),
+    (
+        "olmo3",
+        '<function_calls>g(a=null, b={"c": [true]})</function_calls>',
+        "",
+        [("g", {"a": None, "b": {"c": [True]}})],
+    ),
+    ("llama4", '{"name": "f", "parameters": {"s": "a}"}}\n' + G_JSON, "", [F, G]),
+    ("llama4", f"<|python_start|><|python_end|>{F_JSON}{G_JSON}", "", [F, G]),
+    ("llama4", '[f(s="a}"), g()]', "", [F, G]),
+    ("llama4", "[see(this)] or [1, 2]", None, []),
     ("gpt-oss", '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"s": "a}"}', "", [F]),
     (
         "gpt-oss",
@@ -131,8 +155,11 @@ def parse(parsing, pieces, cut_short=False):
     for piece in pieces:
         parser.feed(piece)
     parser.finish(cut_short)
-    calls = [(call.name, json.loads(call.arguments)) for call in parser.calls]
-    return "".join(parser.reasoning), "".join(parser.content), calls, parser.reasoned
+    parser.output.settle()
+    events = merge(parser.output.events)
+    reasoning, content = ("".join(each.text for each in events if type(each) is kind) for kind in (Reasoning, Text))
+    calls = [(call.name, json.loads(call.arguments)) for call in parser.output.calls]
+    return reasoning, content, calls, parser.reasoned, [type(each) for each in events]
 
 
 def parse_every_way(parsing, text, cut_short=False):
@@ -185,6 +212,26 @@ def test_a_call_closes_the_block_only_if_nothing_else_does(reasoning):
     assert parse_every_way(parsing, f"<think>a {HERMES_F}", cut_short=True) == (f"a {HERMES_F}", "", [])
 
 
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "3.10", "3.10"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"anyOf": [{"type": "string"}, {"type": "number"}]}, "3.10", "3.10"),
+        ({"type": ["string", "number"]}, "3", 3),
+        ({"oneOf": [{"type": "string"}, {"type": "array"}]}, "3.5", "3.5"),
+        ({"enum": ["3.10", "3.11"]}, "3.11", "3.11"),
+        ({"enum": ["null", None]}, "null", "null"),
+        ({"allOf": [{"$ref": "#/$defs/release"}]}, "3", "3"),
+        ({"$ref": "#/properties/a"}, "3", 3),
+    ],
+)
+def test_the_schema_gives_a_bare_value_its_type(schema, text, value):
+    schemas = {"f": {"properties": {"a": schema}, "$defs": {"release": {"const": "3"}}}}
+    parsing = Parsing(tools=Tools(TOOL_FORMATS["qwen3-coder"], schemas))
+    assert parse(parsing, [xml("f", a=text)])[2] == [("f", {"a": value})]
+
+
 def test_calls_are_not_sought_in_reasoning():
     parsing = with_tools("hermes", "deepseek-r1")
     assert parse_every_way(parsing, HERMES_F) == (HERMES_F, "", [])
@@ -209,8 +256,7 @@ def test_mangled_output_never_raises_and_parses_alike_in_any_pieces():
                 + donor[rng.randrange(len(donor)) :][: rng.randrange(20)]
                 + text[place + rng.randrange(5) :]
             )
-        erased = rng.choice([(), ("<think>", "<|tool_call|>")])
-        parsing = replace(with_tools(tools, reasoning), turn=turn, separate=rng.random() < 0.7, erased=erased)
+        parsing = replace(with_tools(tools, reasoning), turn=turn, separate=rng.random() < 0.7)
         cuts = [0, *sorted(rng.randrange(len(text) + 1) for _ in range(12)), len(text)]
         pieces = [text[start:end] for start, end in itertools.pairwise(cuts)]
         assert parse(parsing, pieces) == parse(parsing, [text]), pieces

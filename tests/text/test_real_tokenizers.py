@@ -4,27 +4,26 @@ import random
 
 import pytest
 import tokenizers
-from jaxinfer_convert import resolve
 
 from jaxinfer.text.parsing.formats import TOOL_FORMATS
+from tests.reference.real import GRANITE, SMOLLM, fetch
 from tests.text.asking import calls_of, chat, chat_request, tool
 
 pytestmark = pytest.mark.real
 
-GRANITE, SMOLLM = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEATHER = [tool("weather", city={"type": "string", "maxLength": 8})]
 
 
 @pytest.mark.parametrize("name", [GRANITE, SMOLLM])
 def test_any_tokens_decode_as_the_library_decodes_them(pipeline_with, name):
-    folder = resolve(name, weights=False)
+    folder = fetch(name, weights=False)
     library, pipeline = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")), pipeline_with(folder=folder)
     tokens = random.Random(0).sample(range(library.get_vocab_size()), library.get_vocab_size())
     assert pipeline.detokenize(tokens) == library.decode(tokens, skip_special_tokens=False)
 
 
 def test_granite_calls_tools_in_its_own_format(pipeline_with):
-    pipeline = pipeline_with(folder=resolve(GRANITE, weights=False))
+    pipeline = pipeline_with(folder=fetch(GRANITE, weights=False))
     assert (pipeline.model.tool_format, pipeline.model.reasoning_format) == (TOOL_FORMATS["granite"], None)
     assert '<|start_of_role|>tools<|end_of_role|>[\n    {\n        "type"' in pipeline.render(
         chat_request(tools=WEATHER)
@@ -37,6 +36,6 @@ def test_granite_calls_tools_in_its_own_format(pipeline_with):
 
 
 def test_smollm_is_told_of_tools_in_its_system_message(pipeline_with):
-    pipeline = pipeline_with(folder=resolve(SMOLLM, weights=False))
+    pipeline = pipeline_with(folder=fetch(SMOLLM, weights=False))
     assert pipeline.model.tool_format == TOOL_FORMATS["hermes"]
     assert pipeline.render(chat_request(tools=WEATHER)).startswith("<|im_start|>system\nYou can call")

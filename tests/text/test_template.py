@@ -8,7 +8,7 @@ from jaxinfer.text.model import TextModel
 from jaxinfer.text.options import TextOptions
 from jaxinfer.text.parsing.formats import REASONING_FORMATS, TOOL_FORMATS
 from tests.text import references
-from tests.text.asking import HELLO, chat, chat_request
+from tests.text.asking import chat, chat_request
 from tests.text.tiny_tokenizer import write_tokenizer
 
 
@@ -21,7 +21,7 @@ def render(pipeline_with):
 def test_prompts_equal_those_of_transformers(pipeline_with, tmp_path, name):
     expected = json.loads(references.PROMPTS.read_text(encoding="utf-8"))[name]
     *_, messages, tools, variables = references.CASES[name]
-    body = {"messages": messages, "tools": tools, "chat_template_kwargs": variables}
+    body = {"messages": messages, "tools": tools, "chat_template_kwargs": variables, "parse_special": True}
     pipeline = pipeline_with(folder=references.write_case(tmp_path, name))
     assert pipeline.render(chat_request(**body)) == expected["text"]
     tokens = chat(pipeline, **body).prompt_token_ids
@@ -51,7 +51,7 @@ def test_a_template_file_replaces_the_models_and_is_checked_at_once(tmp_path):
     with pytest.raises(InvalidOption, match="line 1"):
         TextModel.load(tmp_path, options)
     options.chat_template.write_bytes(b"\xef\xbb\xbfa\r\n{{ eos_token }}")
-    assert TextModel.load(tmp_path, options).template(False).render(HELLO, None, {}) == "a\n<|end|>"
+    assert TextModel.load(tmp_path, options).template(False).render([], None, {}, True) == "a\n<|end|>"
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ from jaxinfer_convert import CheckpointError
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from jaxinfer.text.tokenizer import load_tokenizer
+from jaxinfer.text.tokenizer.base import splitter
+from jaxinfer.text.tokenizer.guard import guard, unguard
 from jaxinfer.text.tokenizer.incremental import Detokenizer
 from tests.text.asking import chat, chat_request, complete
 from tests.text.tiny_tokenizer import BOS, TURN, write_tokenizer
@@ -158,3 +160,20 @@ def test_dense_xverse_has_its_own_labels(pipeline_with, tmp_path):
     messages = [{"role": role, "content": role} for role in ("user", "assistant", "user")]
     expected = "Human: user\n\nAssistant: assistant<|endoftext|>Human: user\n\nAssistant: "
     assert pipeline_with(folder=tmp_path).render(chat_request(messages=messages)) == expected
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "metaspace", "replace", "sentencepiece"])
+def test_a_guarded_spelling_is_ordinary_text_between_real_special_tokens(tmp_path, kind):
+    write_sentencepiece(tmp_path) if kind == "sentencepiece" else write_json(tmp_path, kind)
+    tokenizer, text = load_tokenizer(tmp_path), "the <unk><unk> fox"
+    before, after = tokenizer.encode("the dogs<unk>"), tokenizer.encode("<unk> over")
+    tokens = tokenizer.encode(f"the dogs<unk>{guard(text, tokenizer.special_pattern)}<unk> over")
+    assert tokens == [*before, *tokenizer.encode_plain(text), *after]
+    assert tokens.count(tokenizer.special["<unk>"]) == 2
+
+
+def test_no_spelling_survives_the_guard_however_they_overlap():
+    rng, spellings = random.Random(0), ["aa", "aba", "abab", "bb", "[a]"]
+    for text in ("".join(rng.choices("aab[]", k=12)) for _ in range(500)):
+        guarded = guard(text, splitter(spellings))
+        assert unguard(guarded) == text and not any(each in guarded for each in spellings)

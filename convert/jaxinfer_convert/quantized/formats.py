@@ -10,7 +10,7 @@ from jaxinfer_convert.files import CheckpointError
 from jaxinfer_convert.quantized.bits import fields
 from jaxinfer_convert.quantized.computed import Computed, Constant, gathered, mapped
 from jaxinfer_convert.quantized.lazy import BFLOAT16, FLOAT32, Quantized, QuantizedSource, even_groups
-from jaxinfer_convert.quantized.scheme import Form, Layout, Module
+from jaxinfer_convert.quantized.scheme import Form, Module, StorageFormat
 from jaxinfer_convert.tensor import FLOATS, Box, Shape, Source, Tensor
 
 _WORDS = ("int32", "uint32")
@@ -26,16 +26,22 @@ class _Parts(NamedTuple):
     groups: np.ndarray
 
 
-def read(module: Module, form: Form) -> QuantizedSource:
-    """Checks the names and shapes of the module's tensors. Only group numbers and lone scales are read."""
-    return _source(module.name, form, _READERS[form.layout](module, form), tuple(module.used))
+def read(module: Module, form: Form, transposed: bool = False) -> QuantizedSource:
+    """Checks the names and shapes of the module's tensors. Only group numbers and lone scales are read.
+
+    A `transposed` module has its inputs before its outputs.
+    """
+    parts = _READERS[form.storage](module, form)
+    if transposed and form.rows > 1:
+        return _source(module.name, form, _turned_blocks(parts, form.rows), tuple(module.used), turned=True)
+    return _source(module.name, form, parts, tuple(module.used))
 
 
 def imagine(name: str, shape: Shape, form: Form) -> QuantizedSource:
     """What `read` would give, with shapes but no contents."""
     *rows, columns = _upright(shape, form)
     grid = (*rows, _count(columns, form))
-    scales = Source(grid, BFLOAT16 if form.layout in ("mxfp4", "packed") else FLOAT32, name)
+    scales = Source(grid, BFLOAT16 if form.storage in ("mxfp4", "packed") else FLOAT32, name)
     codes, zeros = (Source(each, np.dtype(np.int8), name) for each in ((*rows, columns), grid))
     groups = even_groups(columns, form.columns or columns)
     if form.reordered:
@@ -51,11 +57,23 @@ def is_spare(name: str, tensors: Mapping[str, Source]) -> bool:
     return last.endswith(_ACTIVATION_SCALES) or last in _CACHE_SCALES
 
 
-def _source(name: str, form: Form, parts: _Parts, stored: tuple[str, ...]) -> QuantizedSource:
+def _source(name: str, form: Form, parts: _Parts, stored: tuple[str, ...], turned: bool = False) -> QuantizedSource:
     shape = parts.codes.shape
     weight: Tensor = Quantized(shape, FLOAT32, Source(shape, FLOAT32, name), form.kind, *parts)
-    weight = weight.transpose() if form.layout == "mxfp4" else weight
+    weight = weight.transpose() if turned or form.storage == "mxfp4" else weight
     return QuantizedSource(weight.shape, FLOAT32, name, weight, stored=stored)
+
+
+def _turned_blocks(parts: _Parts, height: int) -> _Parts:
+    """The transpose of a matrix whose scales are for blocks of so many rows, which become its groups."""
+    *stacks, rows, _ = parts.codes.shape
+
+    def turned(by_row: Tensor) -> Tensor:
+        by_block = by_row.take(np.arange(0, rows, height), len(stacks))
+        return by_block.transpose().take(parts.groups, len(stacks))
+
+    zeros = None if parts.zeros is None else turned(parts.zeros)
+    return _Parts(parts.codes.transpose(), turned(parts.scales), zeros, even_groups(rows, height))
 
 
 def _plain(module: Module, form: Form) -> _Parts:
@@ -92,7 +110,7 @@ def _gptq(module: Module, form: Form) -> _Parts:
     words = module.part(f"{path}.qweight", [(_words(columns, bits), rows)], _WORDS)
     stored = module.part(f"{path}.qzeros", [(count, _words(rows, bits))], _WORDS)
     scales = module.part(f"{path}.scales", [(count, rows)], FLOATS).transpose()
-    lost = int(form.layout == "gptq")  # the first version stores each zero point less one, so 0 wraps round
+    lost = int(form.storage == "gptq")  # the first version stores each zero point less one, so 0 wraps round
 
     def restore(values: np.ndarray) -> np.ndarray:
         return (values.view(np.uint8) + np.int16(lost)) % (1 << bits) - middle
@@ -130,7 +148,7 @@ def _mxfp4(module: Module, form: Form) -> _Parts:
     return _Parts(codes, scales, None, even_groups(columns, 32))
 
 
-_READERS: dict[Layout, Callable[[Module, Form], _Parts]] = {
+_READERS: dict[StorageFormat, Callable[[Module, Form], _Parts]] = {
     "plain": _plain,
     "packed": _packed,
     "gptq": _gptq,
@@ -165,7 +183,7 @@ def _groups(module: Module, form: Form, name: str, columns: int) -> np.ndarray:
 
 def _upright(shape: Shape, form: Form) -> Shape:
     """gpt-oss's float experts are [experts, in, out], but its MXFP4 ones are not."""
-    return (*shape[:-2], shape[-1], shape[-2]) if form.layout == "mxfp4" else shape
+    return (*shape[:-2], shape[-1], shape[-2]) if form.storage == "mxfp4" else shape
 
 
 def _count(columns: int, form: Form) -> int:

@@ -10,13 +10,13 @@ from jaxinfer_convert.files import CheckpointError
 from jaxinfer_convert.quantized.lazy import Kind
 from jaxinfer_convert.tensor import Shape, Source
 
-Layout = Literal["plain", "packed", "gptq", "gptq_v2", "awq", "mxfp4"]
+StorageFormat = Literal["plain", "packed", "gptq", "gptq_v2", "awq", "mxfp4"]
 """How codes are stored. `plain` has one a byte, and `packed` is compressed-tensors' `pack-quantized`."""
 
 
 @dataclass(frozen=True)
 class Form:
-    layout: Layout
+    storage: StorageFormat
     bits: int
     floating: bool = False  # codes are floats, not integers
     symmetric: bool = True

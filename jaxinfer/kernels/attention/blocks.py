@@ -1,71 +1,84 @@
-"""Two ways for the XLA back end to multiply by a block of cached pages: first by its keys, then by its values."""
+"""Attention by matmuls: a tile of tokens against a block of keys at a time, which is gathered from its pages."""
 
-from dataclasses import dataclass
-from functools import partial, reduce
+from collections.abc import Callable
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
-from jaxinfer.kernels.attention.layout import AttentionSpec
-from jaxinfer.kernels.linear import widen
-from jaxinfer.kernels.loops import sums_in_one_loop
+from jaxinfer.kernels.attention.layout import AttentionSpec, Layout
+from jaxinfer.kernels.attention.pool import read as read_xla_pool
+from jaxinfer.kernels.attention.softmax import MASKED, Queries, Softmax
+from jaxinfer.kernels.loops import for_each
 
-PAGE_SIZE = 16
-
-Queries = Float[Array, "kv_heads group rows dim"]
-Scores = Float[Array, "kv_heads group rows block"]
-
-
-@dataclass(frozen=True)
-class _Block:
-    pool: Array
-    pages: Int[Array, " pages"]
-    written: Bool[Array, " block"]  # the other entries may be NaN, which a weight of 0 would not remove
-    spec: AttentionSpec
-
-    @property
-    def values_start(self) -> int:
-        return 0 if self.spec.latent_dim else self.spec.head_dim
+Reader = Callable[[Array, Array, AttentionSpec], tuple[Array, Array]]
+"""A back end's `read`."""
 
 
-class Gathered(_Block):
-    """Copies the pages together, for a matmul."""
+class Tile(NamedTuple):
+    """Some of a run of the step's tokens, and the keys that they are to see."""
 
-    def scores(self, q: Queries) -> Scores:
-        return jnp.einsum("hgrd,chd->hgrc", q, self._read(0, self.spec.head_dim), precision="highest")
-
-    def weigh(self, weights: Scores) -> Queries:
-        values = jnp.where(self.written[:, None, None], self._read(self.values_start, self.spec.value_dim), 0)
-        return jnp.einsum("hgrc,chd->hgrd", weights, values, precision="highest")
-
-    def _read(self, start: int, size: int) -> Float[Array, "block kv_heads size"]:
-        entries = self.pool.at[self.pages].get(mode="promise_in_bounds")
-        return widen(entries.reshape(len(self.written), self.spec.kv_heads, -1)[..., start : start + size])
+    start: Int[Array, ""]  # of the run
+    position: Int[Array, ""]  # of that token in its sequence; the others count on from it
+    rows: Bool[Array, " size"]  # which of its tokens take part
+    seq: Int[Array, ""]  # whose page table holds the keys
+    first_key: Int[Array, ""]
+    end_key: Int[Array, ""]
 
 
-class InPlace(_Block):
-    """Reads all the pages side by side, where they lie. A CPU takes longer to copy them than to serve one row."""
+def attend_tiles(
+    softmax: Softmax, tiles: Tile, keys: int, queries: Queries, pool: Array, layout: Layout, spec: AttentionSpec
+) -> Softmax:
+    """Each field of `tiles` has one more axis. A block holds about so many `keys`."""
 
-    @staticmethod
-    def suits(rows: int, pool: Array, spec: AttentionSpec) -> bool:
-        """The loops over pages and over a page's entries are unrolled, and each query head reads the pages again."""
-        return rows == 1 and pool.shape[1] == PAGE_SIZE and spec.heads <= 8 * spec.kv_heads
+    def add_tile(index: Array, softmax: Softmax) -> Softmax:
+        return attend_tile(softmax, Tile(*(field[index] for field in tiles)), keys, queries, pool, layout, spec)
 
-    def scores(self, q: Queries) -> Scores:
-        q = lax.optimization_barrier(q[:, :, 0])
-        by_page = sums_in_one_loop([keys * q for keys in self._read(0, self.spec.head_dim)])
-        return jnp.concatenate(by_page).transpose(1, 2, 0)[:, :, None]
+    return for_each(tiles.rows.any(axis=1), add_tile, softmax)
 
-    def weigh(self, weights: Scores) -> Queries:
-        weights = weights[:, :, 0].transpose(2, 0, 1).reshape(len(self.pages), PAGE_SIZE, *weights.shape[:2], 1)
-        weights, written = lax.optimization_barrier((weights, self.written.reshape(-1, PAGE_SIZE, 1, 1, 1)))
-        pages = zip(self._read(self.values_start, self.spec.value_dim), written, weights, strict=True)
-        # Additions of whole arrays, since XLA vectorises a `sum` only along the last axis.
-        by_entry = reduce(jnp.add, [jnp.where(kept, values, 0) * weight for values, kept, weight in pages])
-        return reduce(jnp.add, lax.optimization_barrier(by_entry))[:, :, None]
 
-    def _read(self, start: int, size: int) -> list[Float[Array, "page_size kv_heads 1 size"]]:
-        page_at = partial(lax.dynamic_index_in_dim, self.pool, allow_negative_indices=False)
-        pages = map(page_at, lax.optimization_barrier(self.pages))
-        return [widen(page.reshape(PAGE_SIZE, self.spec.kv_heads, 1, -1)[..., start : start + size]) for page in pages]
+def attend_tile(
+    softmax: Softmax,
+    tile: Tile,
+    keys: int,
+    queries: Queries,
+    pool: Array,
+    layout: Layout,
+    spec: AttentionSpec,
+    read: Reader = read_xla_pool,
+) -> Softmax:
+    pages_per_block = max(1, keys // pool.shape[1])
+    block = pages_per_block * pool.shape[1]
+
+    def own_rows(array: Array) -> Array:
+        return lax.dynamic_slice_in_dim(array, tile.start, len(tile.rows))
+
+    q, positions = own_rows(queries).transpose(1, 2, 0, 3), tile.position + jnp.arange(len(tile.rows))
+
+    def add_block(index: Array, state: Softmax) -> Softmax:
+        """The state's tokens are its third axis, as a matmul gives them."""
+        columns = index * block + jnp.arange(block)
+        pages = layout.pages.at[tile.seq, index * pages_per_block + jnp.arange(pages_per_block)].get(mode="clip")
+        wanted = (columns >= tile.first_key) & (columns < tile.end_key)
+        keys, values = (part.reshape(block, spec.kv_heads, -1) for part in read(pool, pages, spec))
+        values = jnp.where(wanted[:, None, None], values, 0)  # the others may be NaN, which a weight of 0 would keep
+        keys, values = lax.optimization_barrier((keys.swapaxes(0, 1), values.swapaxes(0, 1)))
+
+        visible = wanted & spec.sees(positions[:, None], columns)
+        scores = jnp.where(visible, jnp.einsum("hgrd,hcd->hgrc", q, keys, precision="highest"), MASKED)
+        top = jnp.maximum(state.top, scores.max(axis=-1, keepdims=True))
+        weights, decay = jnp.exp(scores - top), jnp.exp(state.top - top)
+        weighted = jnp.einsum("hgrc,hcd->hgrd", weights, values, precision="highest")
+        return Softmax(
+            top, state.total * decay + weights.sum(axis=-1, keepdims=True), state.weighted * decay + weighted
+        )
+
+    def put_back(whole: Array, part: Array) -> Array:
+        part = jnp.where(tile.rows[:, None, None, None], part.transpose(2, 0, 1, 3), own_rows(whole))
+        return lax.dynamic_update_slice_in_dim(whole, part, tile.start, 0)
+
+    before = jax.tree.map(lambda whole: own_rows(whole).transpose(1, 2, 0, 3), softmax)
+    after = lax.fori_loop(tile.first_key // block, -(-tile.end_key // block), add_block, before)
+    return jax.tree.map(put_back, softmax, after)

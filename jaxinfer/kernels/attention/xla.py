@@ -1,18 +1,31 @@
-"""Paged attention in plain XLA: an online softmax over blocks of pages, with trip counts taken from live lengths."""
+"""Paged attention in plain XLA: an online softmax, in loops whose trip counts come from the live lengths.
 
-import jax
+A long chunk is taken a tile at a time, by matmuls, and so is a prefix that the short chunks share. Each token of a
+short chunk then sees the rest of its keys by itself.
+"""
+
+from functools import partial
+
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxinfer.kernels.attention.blocks import PAGE_SIZE, Gathered, InPlace
+from jaxinfer.kernels.attention.blocks import Tile, attend_tiles
 from jaxinfer.kernels.attention.layout import AttentionSpec, Layout
-from jaxinfer.kernels.loops import for_each
+from jaxinfer.kernels.attention.pieces import LARGEST_GROUP, attend_in_pieces
+from jaxinfer.kernels.attention.pool import pool_shape, read, write
+from jaxinfer.kernels.attention.prefix import SharedPrefix, shared_prefix
+from jaxinfer.kernels.attention.softmax import Softmax
+from jaxinfer.kernels.hardware import Hardware
 
-QUERY_TILE = 64
-KEY_BLOCK = 128
-MASKED = -1e30  # finite, so that a block with nothing visible gives no NaN
+__all__ = ["attend", "page_size", "pool_shape", "read", "unsupported", "write"]
+
+PAGE_SIZE = 16
+TILE, KEY_BLOCK = 64, 128
+TALL_TILE, TALL_FROM = 256, 384  # for as many keys at a time. XLA gives a smaller matmul only one of a CPU's threads
+SHORT_CHUNK = 32  # where tokens can be taken in pieces. Elsewhere only a single token is short
+# A shared prefix is worth a tile if so many queries read each of its keys, and so many keys need not be read again.
+FEWEST_SHARERS, LEAST_SHARED = 16, 1024
 
 
 def unsupported(spec: AttentionSpec, dtype: DTypeLike) -> str | None:
@@ -23,97 +36,84 @@ def page_size(max_num_seqs: int, max_model_len: int) -> int:
     return PAGE_SIZE
 
 
-def pool_shape(spec: AttentionSpec, pages: int, page_size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-    """A token's row holds each head's key and then its value.
-
-    At every step, XLA would widen a whole bfloat16 pool on a CPU, so that is kept as bits; and on a TPU it would
-    transpose a pool that had an axis for heads.
-    """
-    width = spec.head_dim if spec.latent_dim else 2 * spec.head_dim
-    stored = jnp.uint16 if dtype == jnp.bfloat16 else dtype
-    return jax.ShapeDtypeStruct((pages, page_size, spec.kv_heads * width), stored)
-
-
 def attend(
     q: Float[Array, "tokens heads dim"],
-    k: Float[Array, "tokens kv_heads dim"],
+    k: Float[Array, "tokens kv_heads dim"] | None,
     v: Float[Array, "tokens kv_heads dim"] | None,
     pool: Array,
     layout: Layout,
     spec: AttentionSpec,
     sinks: Float[Array, " heads"] | None,
-    device: jax.Device,
+    hardware: Hardware,
 ) -> tuple[Float[Array, "tokens heads value_dim"], Array]:
-    entries = (k if v is None else jnp.concatenate([k, v], axis=-1)).reshape(len(k), -1)
-    if pool.dtype == jnp.uint16:
-        entries = lax.bitcast_convert_type(entries.astype(jnp.bfloat16), jnp.uint16)
-    pool = pool.at[jnp.divmod(layout.slots, pool.shape[1])].set(entries.astype(pool.dtype), mode="promise_in_bounds")
-
-    tokens = q.shape[0]
+    if k is not None:
+        pool = write(k, v, pool, layout.cache_indices, spec)
+    tokens = len(q)
     queries = q.astype(jnp.float32).reshape(tokens, spec.kv_heads, -1, spec.head_dim) * spec.scale
+    add_tiles = partial(attend_tiles, queries=queries, pool=pool, layout=layout, spec=spec)
+    in_pieces = hardware.platform == "cpu" and spec.heads <= LARGEST_GROUP * spec.kv_heads
+    longest_short = SHORT_CHUNK if in_pieces else 1
 
-    def tile_of(size: int, seq: Array, first: Array, out: Array) -> Array:
-        """Attend for the tokens of `seq` from `first` on, `size` at most."""
-        start = jnp.minimum(first, tokens - size)
-        rows = start + jnp.arange(size)
-        end = layout.starts[seq + 1]
-        offset = layout.lengths[seq] - end  # from a row of the step to its position in the sequence
-        span = first + offset, jnp.minimum(first + size, end) + offset
-        tile = lax.dynamic_slice_in_dim(queries, start, size)
-        reader = InPlace if device.platform == "cpu" and InPlace.suits(size, pool, spec) else Gathered
-        result = _attend_tile(tile, rows + offset, span, pool, layout.pages, seq, spec, sinks, reader)
-        ours = ((rows >= first) & (rows < end))[:, None, None, None]
-        result = jnp.where(ours, result, lax.dynamic_slice_in_dim(out, start, size))
-        return lax.dynamic_update_slice_in_dim(out, result, start, 0)
+    counts = jnp.diff(layout.starts)
+    cached = layout.lengths - counts
+    short = (counts > 0) & (counts <= longest_short)
+    first_keys = spec.first_key(cached)
+    softmax = Softmax.start(tokens, spec, sinks)
 
-    def prefill(seq: Array, out: Array) -> Array:
-        first, size = layout.starts[seq], min(tokens, QUERY_TILE)
-        return lax.fori_loop(0, -(-counts[seq] // size), lambda i, out: tile_of(size, seq, first + i * size, out), out)
+    tall = counts > (TALL_FROM if tokens > TALL_FROM else tokens)
+    if tokens > TALL_FROM:
+        softmax = add_tiles(softmax, _chunk_tiles(layout, tall, TALL_FROM, TALL_TILE, spec), TALL_TILE)
 
-    def decode(seq: Array, out: Array) -> Array:
-        return tile_of(1, seq, layout.starts[seq], out)
+    long = (counts > longest_short) & ~tall
+    lists = [_chunk_tiles(layout, long, longest_short, TILE, spec)] if tokens > longest_short else []
+    fewest_tokens = max(2, -(-FEWEST_SHARERS * spec.kv_heads // spec.heads))
+    if tokens >= fewest_tokens and not spec.window:
+        prefix = shared_prefix(layout, pool.shape[1], longest_short, fewest_tokens, LEAST_SHARED)
+        first_keys = prefix.by_sequence
+        lists.append(_prefix_tiles(layout, prefix))
+    if lists:
+        softmax = add_tiles(softmax, Tile(*map(jnp.concatenate, zip(*lists, strict=True))), KEY_BLOCK)
 
-    out, counts = jnp.zeros((*queries.shape[:-1], spec.value_dim), jnp.float32), jnp.diff(layout.starts)
-    if tokens == 1:
-        out = tile_of(1, jnp.int32(0), jnp.int32(0), out)
+    if in_pieces:
+        softmax = attend_in_pieces(softmax, short, first_keys, queries, pool, layout, spec)
     else:
-        out = for_each(counts > 1, prefill, for_each(counts == 1, decode, out))
-    return out.reshape(tokens, spec.heads, spec.value_dim).astype(q.dtype), pool
+        lone = Tile(layout.starts[:-1], cached, short[:, None], jnp.arange(len(short)), first_keys, layout.lengths)
+        softmax = add_tiles(softmax, lone, KEY_BLOCK)
+    return softmax.result().reshape(tokens, spec.heads, spec.value_dim).astype(q.dtype), pool
 
 
-def _attend_tile(
-    q: Float[Array, "rows kv_heads group dim"],
-    positions: Array,
-    span: tuple[Array, Array],
-    pool: Array,
-    table: Array,
-    seq: Array,
-    spec: AttentionSpec,
-    sinks: Array | None,
-    reader: type[InPlace | Gathered],
-) -> Float[Array, "rows kv_heads group value_dim"]:
-    """`span` is the range of positions that the real rows of the tile cover."""
-    pages_per_block = max(1, KEY_BLOCK // pool.shape[1])
-    block = pages_per_block * pool.shape[1]
-    oldest = jnp.maximum(span[0] - spec.window + 1, 0) if spec.window else 0
-    q = q.transpose(1, 2, 0, 3)
+def _chunk_tiles(
+    layout: Layout, long: Bool[Array, " seqs"], longer_than: int, height: int, spec: AttentionSpec
+) -> Tile:
+    """Tiles that cover the `long` chunks, and then some with no rows."""
+    tokens = len(layout.positions)
+    size = min(tokens, height)
+    counts = jnp.where(long, (jnp.diff(layout.starts) + size - 1) // size, 0)
+    ends = jnp.cumsum(counts)
+    tile = jnp.arange(tokens // size + min(len(long), tokens // (longer_than + 1)))
+    seq = (ends[:-1] <= tile[:, None]).sum(axis=1)
+    first = layout.starts[seq] + (tile - (ends - counts)[seq]) * size
+    end = jnp.minimum(first + size, layout.starts[seq + 1])
+    start, rows = _place(first, end, size, tokens)
+    to_position = layout.lengths[seq] - layout.starts[seq + 1]
+    rows &= (tile < ends[-1])[:, None]
+    return Tile(start, start + to_position, rows, seq, spec.first_key(first + to_position), end + to_position)
 
-    def fold(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        top, total, acc = carry
-        columns = index * block + jnp.arange(block)
-        pages = table.at[seq, index * pages_per_block + jnp.arange(pages_per_block)].get(mode="clip")
-        cached = reader(pool, pages, columns < span[1], spec)
-        distance = positions[:, None] - columns
-        visible = (distance >= 0) & (distance < spec.window) if spec.window else distance >= 0
-        scores = jnp.where(visible, cached.scores(q), MASKED)
-        new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
-        weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
-        return new_top, total * decay + weights.sum(axis=-1, keepdims=True), acc * decay + cached.weigh(weights)
 
-    shape = (*q.shape[:-1], 1)
-    top, total = jnp.full(shape, MASKED, jnp.float32), jnp.zeros(shape, jnp.float32)
-    if sinks is not None:
-        top, total = jnp.broadcast_to(sinks.astype(jnp.float32).reshape(*shape[:2], 1, 1), shape), total + 1
-    acc = jnp.zeros((*q.shape[:-1], spec.value_dim), jnp.float32)
-    _, total, acc = lax.fori_loop(oldest // block, -(-span[1] // block), fold, (top, total, acc))
-    return (acc / total).transpose(2, 0, 1, 3)
+def _prefix_tiles(layout: Layout, prefix: SharedPrefix) -> Tile:
+    """Tiles that cover the step. The tokens that share the prefix take part, as if they all came right after it."""
+    tokens = len(layout.positions)
+    size = min(tokens, TILE)
+    shares = prefix.by_token(layout) > 0
+    first = jnp.arange(0, tokens, size)
+    start, rows = _place(first, first + size, size, tokens)
+    rows &= shares[start[:, None] + jnp.arange(size)]
+    leader, length = jnp.full_like(first, prefix.leader), jnp.full_like(first, prefix.length)
+    return Tile(start, length, rows, leader, jnp.zeros_like(first), length)
+
+
+def _place(first: Array, end: Array, size: int, tokens: int) -> tuple[Int[Array, " tiles"], Bool[Array, "tiles size"]]:
+    """Where tiles start so as to hold tokens `first` to `end` without overhanging the step, and which rows they are."""
+    start = jnp.minimum(first, tokens - size)
+    token = start[:, None] + jnp.arange(size)
+    return start, (token >= first[:, None]) & (token < end[:, None])

@@ -5,7 +5,7 @@ The weight is the left operand, the only one that Hopper takes from registers, w
 """
 
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -19,36 +19,56 @@ from jaxtyping import Array, Float, Int
 
 from jaxinfer.kernels import triton
 from jaxinfer.kernels.experts.weights import Activation
-from jaxinfer.kernels.unpacking import decode, line_up
+from jaxinfer.kernels.hardware import Hardware
+from jaxinfer.kernels.matmul import gpu_blocking, xla
+from jaxinfer.kernels.matmul.gpu_blocking import Blocking
+from jaxinfer.kernels.matmul.gpu_steps import FEWEST_LANES, Block, step_for
+from jaxinfer.kernels.unpacking import line_up
 
-MOST_ROWS = 128
-PACKED_BAND = 64  # 16 outputs a warp; in a narrower band, warps would unpack the same codes
+MOST_RACED_TOKENS = 64  # longer steps of float weights always go to XLA, which tunes its own matmuls
+STRIPE = 8  # a thread holds sums of rows this far apart, so a gate meets its up projection without leaving it
 
 
 class Groups(NamedTuple):
-    """Which rows meet which weight."""
+    """Which rows meet which weight. Any array may be left out, which spares a load, and a launch to make it."""
 
-    order: Int[Array, " rows"] | None  # the rows, group after group; None if they lie so already
-    tiles: triton.Tiles  # of places in `order`
-    height: int
     rows: int  # of the result; each row of the input serves an equal run of them
+    height: int  # of a tile
+    group: Int[Array, " tiles"] | None = None  # by default 0; a tile whose group has no weight here is idle
+    first: Int[Array, " tiles"] | None = None  # and `end`, as in `triton.Tiles`; by default, tiles lie back to back
+    end: Int[Array, " tiles"] | None = None
+    order: Int[Array, " rows"] | None = None  # the row at each of the tiles' places; by default, its own
 
 
-class Blocking(NamedTuple):
-    height: int  # rows in a tile
-    band: int  # outputs of a block
-    depth: int  # inputs read at a time
-    splits: int  # blocks that share a band's inputs
+class Method(NamedTuple):
+    by: str  # "pallas" or "xla"
 
 
-def dense(x: Float[Array, "tokens in"], weight: Packed, dtype: DTypeLike, device: jax.Device) -> Array:
-    tokens, height = len(x), triton.side(len(x), most=MOST_ROWS)
-    first = np.arange(0, tokens, height, dtype=np.int32)
-    tiles = triton.Tiles(*map(jnp.asarray, (0 * first, first, 0 * first + tokens)))
-    if weight.order is not None:
-        x = line_up(x, weight.order, weight.shape[1])
-    stack = jax.tree.map(lambda part: part[None], replace(weight, order=None))
-    return _product(x, stack, None, None, Groups(None, tiles, height, tokens), dtype, device).astype(dtype)
+def dense(x: Float[Array, "tokens in"], weight: Array | Packed, dtype: DTypeLike, hardware: Hardware) -> Array:
+    tokens, (outputs, inputs) = len(x), weight.shape
+    if isinstance(weight, Packed):
+        if weight.order is not None:
+            x, weight = line_up(x, weight.order, inputs), replace(weight, order=None)
+    elif tokens > MOST_RACED_TOKENS or not x.dtype == weight.dtype == jnp.bfloat16:
+        return xla.dense(x, weight, dtype, hardware)
+    else:
+        default = Method("pallas" if tokens < FEWEST_LANES else "xla")
+        shape = {"tokens": tokens, "outputs": outputs, "inputs": inputs}
+        method = hardware.tiling("dense_method", shape, default, by=("pallas", "xla"))
+        if method.by == "xla":
+            return _padded_for_xla(x, weight, dtype, hardware)
+
+    height = gpu_blocking.tile_height(weight, tokens, tokens, x.dtype, hardware)
+    stack = jax.tree.map(lambda part: part[None], weight)
+    return grouped(x, stack, None, None, Groups(tokens, height), dtype, hardware)
+
+
+def _padded_for_xla(x: Float[Array, "tokens in"], weight: Array, dtype: DTypeLike, hardware: Hardware) -> Array:
+    """XLA turns a product by one row into a sum in float32, off the tensor cores. The barriers keep the padding."""
+    if len(x) >= FEWEST_LANES:
+        return xla.dense(x, weight, dtype, hardware)
+    padded = lax.optimization_barrier(jnp.pad(x, [(0, FEWEST_LANES - len(x)), (0, 0)]))
+    return lax.optimization_barrier(xla.dense(padded, weight, dtype, hardware))[: len(x)]
 
 
 def grouped(
@@ -57,146 +77,99 @@ def grouped(
     bias: Float[Array, "groups out"] | None,
     activation: Activation | None,
     groups: Groups,
-    device: jax.Device,
+    dtype: DTypeLike,
+    hardware: Hardware,
 ) -> Float[Array, "rows width"]:
     """An activation joins the two halves of the outputs into one. Rows of no group may hold anything."""
-    product = partial(_product, x, weight, bias, groups=groups, dtype=x.dtype, device=device)
-    if activation is None:
-        return product(None)
-    blocks = len(groups.tiles.group) * pl.cdiv(weight.shape[1] // 2, PACKED_BAND)
-    must_split = isinstance(weight, Packed) and blocks < _blocks_wanted(weight, device)
-    has_erf = "erf" in str(jax.make_jaxpr(activation)(x, x))  # the exact GELU, which Pallas-Triton cannot lower
-    if must_split or has_erf:
-        return activation(*jnp.split(product(None), 2, axis=1)).astype(x.dtype)
-    return product(activation)
+    outputs = weight.shape[1]
+    tiles = pl.cdiv(groups.rows, groups.height) if groups.first is None else len(groups.first)
+    name = (
+        "packed_matmul" if isinstance(weight, Packed) else "dense_matmul" if groups.group is None else "grouped_matmul"
+    )
+    blocking = gpu_blocking.choose(name, weight, activation is not None, tiles, groups.height, x.dtype, hardware)
+    whole = blocking.splits == 1
+    fused = activation if activation and whole and not _has_erf(activation) else None
+
+    shape = blocking.splits, groups.rows, outputs // 2 if fused else outputs
+    out = jax.ShapeDtypeStruct(shape, dtype if whole else jnp.float32)
+    body = partial(_kernel, blocking, groups.height, fused, hardware)
+    grid = (tiles, pl.cdiv(outputs, blocking.band), blocking.splits)  # neighbouring tiles find their band in the cache
+    kernel = triton.launch(body, name, out, grid, hardware, blocking.warps, blocking.stages)
+
+    # XLA fuses additions into whatever reads them, where it would launch a `sum` by itself.
+    product = reduce(jnp.add, kernel(groups.group, groups.first, groups.end, groups.order, x, weight, bias))
+    if activation and not fused:
+        product = activation(*jnp.split(product, 2, axis=1))
+    return product.astype(dtype)
 
 
-def _product(
-    x: Array,
-    weight: Array | Packed,
-    bias: Array | None,
-    activation: Activation | None,
-    groups: Groups,
-    dtype: DTypeLike,
-    device: jax.Device,
-) -> Array:
-    """In `dtype`, or in float32 if it was summed from splits. XLA fuses that sum into whatever reads it."""
-    halves = 2 if activation else 1
-    width, tiles = weight.shape[1] // halves, len(groups.tiles.group)
-    blocking = _blocking(weight, halves, tiles, groups.height, x.dtype.itemsize, device)
-    out = jax.ShapeDtypeStruct((blocking.splits, groups.rows, width), dtype if blocking.splits == 1 else jnp.float32)
-    grid = (tiles, pl.cdiv(width, blocking.band), blocking.splits)  # neighbouring tiles find their band in the cache
-    warps = 8 if blocking.height == blocking.band == MOST_ROWS else 4
-    name = "packed_matmul" if isinstance(weight, Packed) else "grouped_matmul"
-    kernel = triton.launch(partial(_kernel, blocking, activation), name, out, grid, warps, device)
-    parts = kernel(groups.tiles, groups.order, x, weight, bias)
-    return parts[0] if blocking.splits == 1 else parts.sum(axis=0)
-
-
-def _blocks_wanted(weight: Array | Packed, device: jax.Device) -> int:
-    """Codes are smaller than floats, so it takes more blocks to keep as many bytes on their way from memory."""
-    return triton.blocks_to_fill(device) * (2 if isinstance(weight, Packed) else 1)
-
-
-def _blocking(
-    weight: Array | Packed, halves: int, tiles: int, height: int, itemsize: int, device: jax.Device
-) -> Blocking:
-    width, inputs, wanted = weight.shape[1] // halves, weight.shape[2], _blocks_wanted(weight, device)
-    packed = isinstance(weight, Packed)
-    band = triton.side(width, most=MOST_ROWS // halves)
-    while band > (PACKED_BAND if packed else triton.MIN_SIDE) and tiles * pl.cdiv(width, band) < wanted:
-        band //= 2
-    depth = triton.side(inputs, most=min(256, triton.TILE_BYTES // (max(height, halves * band) * itemsize)))
-    if isinstance(weight, Packed) and weight.planes == 2:  # whole runs, whose halves are each an operand
-        depth = max(depth, weight.run or 0, 2 * triton.MIN_SIDE)
-    steps = pl.cdiv(inputs, depth)
-    splits = 1 if halves == 2 else max(1, min(wanted // (tiles * pl.cdiv(width, band)), steps // 2))
-    return Blocking(height, band, depth, pl.cdiv(steps, pl.cdiv(steps, splits)))
+def _has_erf(activation: Activation) -> bool:
+    """The exact GELU does, and Pallas-Triton cannot lower it."""
+    return "erf" in str(jax.make_jaxpr(activation)(np.float32(0), np.float32(0)))
 
 
 def _kernel(
     blocking: Blocking,
+    height: int,
     activation: Activation | None,
-    tiles: triton.Tiles,
+    hardware: Hardware,
+    groups: Any,
+    firsts: Any,
+    ends: Any,
     order: Any,
     x: Any,
     weight: Any,
     bias: Any,
     out: Any,
 ) -> None:
-    tile, band, split = (pl.program_id(axis) for axis in range(3))
-    group, first, end = (field[tile] for field in tiles)
+    index, band, split = (pl.program_id(axis) for axis in range(3))
     (rows, width), (sources, inputs) = out.shape[1:], x.shape
-    packed = isinstance(weight, Packed)
     share = pl.cdiv(inputs, blocking.depth * blocking.splits)
+    group = jnp.int32(0) if groups is None else groups[index]
+    first = index * height if firsts is None else firsts[index]
+    end = jnp.minimum(first + height, rows) if ends is None else ends[index]
 
-    @pl.when(first < end)
-    def _() -> None:
-        place = first + jnp.arange(blocking.height)
+    def find_rows(in_tile: Array) -> tuple[Array, Array]:
+        place = first + in_tile
         live = place < end
-        row = place if order is None else triton.load(order, (place,), live)
-        source = lax.div(row, rows // sources)[:, None]
-        output = band * blocking.band + jnp.arange(blocking.band)[:, None]
-        inside = output < width
-        halves = [(group, output + offset) for offset in ((0, width) if activation else (0,))]  # the gate's, the up's
+        return place if order is None else triton.load(order, (place,), live), live
 
-        def accumulate(step: Array, sums: list[Array]) -> list[Array]:
-            start = (split * share + step) * blocking.depth
-            columns = _columns_by_plane(weight, start, blocking.depth)
-            operands = [triton.load(x, (source, column), live[:, None] & (column < inputs)) for column in columns]
+    @pl.when((first < end) & (group >= 0) & (group < weight.shape[0]))
+    def _() -> None:
+        columns = blocking.band // 2 if activation else blocking.band  # of the result
+        in_band = jnp.arange(blocking.band)[:, None]
+        half, column = _interleaved(in_band) if activation else (0, in_band)
+        column += band * columns
+        inside = triton.below(column, width, reach=pl.cdiv(width, columns) * columns)
 
-            def add(total: Array, half: tuple[Array, Array]) -> Array:
-                if packed:
-                    planes = _unpack(weight, half, inside, start, blocking.depth)
-                else:
-                    planes = [triton.load(weight, (*half, columns[0]), inside & (columns[0] < inputs))]
-                for plane, operand in zip(planes, operands, strict=True):
-                    total += triton.dot(plane.astype(x.dtype), operand, transpose=True)
-                return total
+        step = step_for(weight, triton.dtype_of(x), height, blocking.depth, hardware)
+        row, live = find_rows(lax.div(jnp.arange(step.lanes)[:, None], step.lanes_a_row))
+        reach = blocking.splits * share * blocking.depth
+        block = Block(x, lax.div(row, rows // sources), live, group, half * width + column, inside, reach)
 
-            return list(map(add, sums, halves))
+        def accumulate(turn: Array, sums: Array) -> Array:
+            return step.add(sums, block, (split * share + turn) * blocking.depth)
 
-        def finish(total: Array, half: tuple[Array, Array]) -> Array:
-            if packed and weight.run is None:
-                total *= triton.load(weight.scales, (*half, 0), inside).astype(jnp.float32)
-            if bias is not None:
-                total += triton.load(bias, half, inside & (split == 0)).astype(jnp.float32)
-            return total
+        sums = lax.fori_loop(0, share, accumulate, jnp.zeros((blocking.band, step.lanes), jnp.float32))
+        result = step.finish(sums, block)
+        if bias is not None:
+            result += triton.load(bias, (group, block.output), inside & (split == 0)).astype(jnp.float32)
+        if activation:
+            result = activation(*_parted(result))
 
-        zeros = [jnp.zeros((blocking.band, blocking.height), jnp.float32) for _ in halves]
-        sums = list(map(finish, lax.fori_loop(0, share, accumulate, zeros), halves))
-        # Idle rows point past the end: the interpreter writes old values back through masked lanes.
-        target = jnp.where(live, row, rows)[None, :]
-        triton.store(out, (split, target, output), activation(*sums) if activation else sums[0], inside & live[None, :])
+        row, live = find_rows(jnp.arange(result.shape[1])[None, :])
+        column = band * columns + jnp.arange(columns)[:, None]
+        target = jnp.where(live, row, rows)  # past the end: the interpreter writes old values back through masked lanes
+        triton.store(out, (split, target, column), result, live & (column < width))
 
 
-def _columns_by_plane(weight: Any, start: Array, depth: int) -> list[Int[Array, "1 bytes"]]:
-    if not isinstance(weight, Packed) or weight.planes == 1 or weight.run is None:
-        return [start + jnp.arange(depth)[None, :]]
-    byte, half = jnp.arange(depth // 2)[None, :], weight.run // 2
-    low = start + lax.div(byte, half) * weight.run + lax.rem(byte, half)
-    return [low, low + half]
+def _interleaved(in_band: Array) -> tuple[Array, Array]:
+    """For each row of a band, its half of the weight (the gate or the up projection) and its place in that half."""
+    stripe = lax.div(in_band, STRIPE)
+    return lax.rem(stripe, 2), lax.div(stripe, 2) * STRIPE + lax.rem(in_band, STRIPE)
 
 
-def _unpack(weight: Packed, rows: tuple[Array, Array], inside: Array, start: Array, depth: int) -> list[Array]:
-    """Each plane of `depth` columns from `start`. A scale for a whole row is left to be applied to the sum."""
-
-    def load(part: Any, per_entry: int) -> Array:
-        at = lax.div(start, per_entry) + jnp.arange(max(1, depth // per_entry))[None, :]
-        return triton.load(part, (*rows, at), inside & (at < part.shape[2]))
-
-    def spread(part: Any) -> Array:
-        values = load(part, weight.run or 2**30).astype(jnp.float32)
-        band, runs = values.shape
-        if runs == 1:
-            return values
-        return jnp.broadcast_to(values[:, :, None], (band, runs, depth // weight.planes // runs)).reshape(band, -1)
-
-    planes = decode(load(weight.codes, weight.planes), weight.kind)
-    if weight.zeros is not None:
-        zeros = spread(weight.zeros)
-        planes = [plane - zeros for plane in planes]
-    if weight.run is None:
-        return planes
-    scales = spread(weight.scales)
-    return [plane * scales for plane in planes]
+def _parted(sums: Float[Array, "band rows"]) -> list[Float[Array, "band/2 rows"]]:
+    """The gate's and the up projection's, of an interleaved band."""
+    rows = sums.shape[1]
+    return [half.reshape(-1, rows) for half in jnp.split(sums.reshape(-1, 2 * STRIPE, rows), 2, axis=1)]

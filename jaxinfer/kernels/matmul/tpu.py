@@ -2,7 +2,6 @@
 
 The grid has one step for each tile of rows that a group touches, so a group without rows is never read. Ours takes
 packed weights, which megablox rejects, and short steps, where the twenty operations that plan its grid would show.
-Given a CPU device, the kernels run under Pallas's interpreter.
 """
 
 from dataclasses import replace
@@ -19,11 +18,15 @@ from jax.typing import DTypeLike
 from jaxinfer_convert.quantized.packed import Packed
 from jaxtyping import Array, Float, Int
 
+from jaxinfer.kernels.hardware import Hardware
+from jaxinfer.kernels.matmul import xla
 from jaxinfer.kernels.mosaic import LANES, in_hbm
+from jaxinfer.kernels.tiles import Shape
 from jaxinfer.kernels.unpacking import decode, line_up
 
 TILE_BYTES = 2 * 2**20  # of one operand: long transfers, yet well inside the 16 MiB that a kernel gets by default
 CHUNK = 512  # inputs unpacked at a time
+SIDES = (128, 256, 512, 1024, 2048, 4096)  # that the tuner tries
 SHORT = 512  # rows, up to which floats take our kernel too
 
 
@@ -35,11 +38,24 @@ class Visits(NamedTuple):
     starts: Int[Array, " groups+1"]
 
 
+class Band(NamedTuple):
+    most_outputs: int  # of a step of our kernel
+
+
+class Tile(NamedTuple):
+    """The most that a step of megablox takes."""
+
+    most_inputs: int
+    most_outputs: int
+
+
 def tile_height(rows: int, most: int = 128) -> int:
     return min(most, max(16, pl.next_power_of_2(rows)))
 
 
-def dense(x: Float[Array, "tokens in"], weight: Packed, dtype: DTypeLike, device: jax.Device) -> Array:
+def dense(x: Float[Array, "tokens in"], weight: Array | Packed, dtype: DTypeLike, hardware: Hardware) -> Array:
+    if not isinstance(weight, Packed):
+        return xla.dense(x, weight, dtype, hardware)
     x = line_up(x, weight.order, weight.shape[1])
     if weight.turned_rows is None:  # one scale a row; XLA unpacks inside its own matmul
         [codes] = decode(weight.codes, weight.kind)
@@ -52,7 +68,7 @@ def dense(x: Float[Array, "tokens in"], weight: Packed, dtype: DTypeLike, device
     tile = jnp.arange(pl.cdiv(tokens, height))
     visits = Visits(jnp.zeros_like(tile), tile, jnp.array([0, tokens]))
     x = jnp.pad(x, [(0, -tokens % height), (0, 0)])
-    return _product(x, stack, True, visits, len(tile), height, dtype, device)[:tokens]
+    return _product(x, stack, True, visits, len(tile), height, dtype, hardware)[:tokens]
 
 
 def grouped(
@@ -61,7 +77,7 @@ def grouped(
     starts: Int[Array, " groups+1"],
     height: int,
     dtype: DTypeLike,
-    device: jax.Device,
+    hardware: Hardware,
 ) -> Float[Array, "rows out"]:
     """Rows `starts[g]` to `starts[g + 1]` times weight g. Later rows may hold anything. `height` divides the rows.
 
@@ -70,20 +86,25 @@ def grouped(
     visits, count = _visits(starts, height, len(x) // height)
     _, outputs, inputs = weight.shape
     if isinstance(weight, Packed):
-        stack = jax.tree.map(partial(in_hbm, device=device), replace(weight, order=None))
-        return _product(line_up(x, weight.order, inputs), stack, True, visits, count, height, dtype, device)
+        stack = jax.tree.map(partial(in_hbm, hardware=hardware), replace(weight, order=None))
+        return _product(line_up(x, weight.order, inputs), stack, True, visits, count, height, dtype, hardware)
     # To save padding, a TPU stores an array with its last two axes swapped if only that fills the lanes.
     # Following suit is free, and anything else would copy every expert at every step.
     turned = inputs % LANES != 0 and outputs % LANES == 0
     stored, itemsize = weight.swapaxes(1, 2) if turned else weight, weight.dtype.itemsize
     if len(x) <= SHORT and LANES * inputs * itemsize <= TILE_BYTES:
-        return _product(x, in_hbm(stored, device), turned, visits, count, height, dtype, device)
-    depth = _tile_side(inputs, most=2048)
-    tiling = height, depth, _tile_side(outputs, most=min(2048, TILE_BYTES // (depth * itemsize)))
+        return _product(x, in_hbm(stored, hardware), turned, visits, count, height, dtype, hardware)
+    default = Tile(2048, min(2048, TILE_BYTES // (_tile_side(inputs, most=2048) * itemsize)))
+    tile = hardware.tiling("gmm", _shape(x, weight, outputs), default, most_inputs=SIDES, most_outputs=SIDES)
+    tiling = height, _tile_side(inputs, tile.most_inputs), _tile_side(outputs, tile.most_outputs)
     with jax.default_matmul_precision(_precision(x)):
-        return gmm(
-            x, stored, jnp.diff(starts), dtype, tiling, transpose_rhs=not turned, interpret=device.platform == "cpu"
-        )
+        return gmm(x, stored, jnp.diff(starts), dtype, tiling, transpose_rhs=not turned, interpret=hardware.interpret)
+
+
+def _shape(x: Array, weight: Array | Packed, outputs: int) -> Shape:
+    form = f"{weight.kind}/{weight.run}" if isinstance(weight, Packed) else weight.dtype.name
+    sizes = {"rows": len(x), "groups": weight.shape[0], "inputs": x.shape[1], "outputs": outputs}
+    return {**sizes, "weight": form, "dtype": x.dtype.name}
 
 
 def _precision(x: Array) -> str:
@@ -118,14 +139,17 @@ def _product(
     count: Array | int,
     height: int,
     dtype: DTypeLike,
-    device: jax.Device,
+    hardware: Hardware,
 ) -> Float[Array, "rows out"]:
     """A `turned` weight is `[groups, in, out]`. A step holds all inputs, so a group's tiles fetch its band once."""
     packed, parts = isinstance(weight, Packed), jax.tree.leaves(weight)
     outputs = parts[0].shape[2 if turned else 1]
     output_bytes = sum(part.shape[1 if turned else 2] * part.dtype.itemsize for part in parts)
     tall = height > LANES  # then the rows, which each band fetches anew, cost more than the wait for the first band
-    band = _tile_side(outputs, most=min(1024, (2 if tall else 1) * TILE_BYTES // output_bytes))
+    name = "packed_matmul" if packed else "grouped_matmul"
+    default = Band(min(1024, (2 if tall else 1) * TILE_BYTES // output_bytes))
+    tuned = hardware.tiling(name, _shape(x, weight, outputs), default, most_outputs=SIDES)
+    band = _tile_side(outputs, tuned.most_outputs)
     rows = pl.BlockSpec((height, x.shape[1]), lambda band, visit, visits: (visits.tile[visit], 0))
 
     def band_of(part: Array) -> pl.BlockSpec:
@@ -133,6 +157,8 @@ def _product(
             return pl.BlockSpec((None, part.shape[1], band), lambda band, visit, visits: (visits.group[visit], 0, band))
         return pl.BlockSpec((None, band, part.shape[2]), lambda band, visit, visits: (visits.group[visit], band, 0))
 
+    if hardware.interpret:  # or JAX 0.10 folds a gather's transpose into a bfloat16 dot, which a CPU then cannot run
+        x = lax.optimization_barrier(x)
     held = band * output_bytes + height * x.shape[1] * x.dtype.itemsize
     room = 8 * height * band * 4 + 6 * 2**20  # to sum, and to unpack
     kernel = pl.pallas_call(
@@ -147,8 +173,8 @@ def _product(
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel", "arbitrary"), vmem_limit_bytes=max(16 * 2**20, 2 * held + room)
         ),
-        interpret=device.platform == "cpu",
-        name="packed_matmul" if packed else "grouped_matmul",
+        interpret=hardware.interpret,
+        name=name,
     )
     return kernel(visits, x, weight)[:, : weight.shape[1] if packed else outputs]
 

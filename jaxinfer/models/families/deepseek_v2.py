@@ -14,7 +14,8 @@ ARCHITECTURES: tuple[str, ...] = ("DeepseekV2ForCausalLM",)
 
 
 def read(fields: Fields) -> ModelConfig:
-    config, experts = read_shared(fields)
+    config = read_attention(fields)
+    experts = read_experts(fields, config.layers)
     if fields.choice("topk_method", ("greedy", "group_limited_greedy"), "greedy") != "greedy":
         experts = replace(experts, groups=fields.size("n_group"), top_groups=fields.size("topk_group"))
     if fields.flag("norm_topk_prob"):
@@ -23,8 +24,8 @@ def read(fields: Fields) -> ModelConfig:
     return replace(config, experts=experts)
 
 
-def read_shared(fields: Fields) -> tuple[ModelConfig, ExpertsConfig]:
-    """What V2 and V3 have in common: everything but the router."""
+def read_attention(fields: Fields) -> ModelConfig:
+    """Everything but the experts."""
     rotary_dim = fields.size("qk_rope_head_dim", 64)
     config = llama.read(Fields({**fields.values, "head_dim": rotary_dim, "num_key_value_heads": 1}, fields.path))
     latent = LatentConfig(
@@ -37,18 +38,25 @@ def read_shared(fields: Fields) -> tuple[ModelConfig, ExpertsConfig]:
     scale = (latent.plain_dim + rotary_dim) ** -0.5
     if config.rope.scaling:
         scale *= yarn_gain(config.rope.scaling.factor, rope_fields(fields).number("mscale_all_dim", 0.0)) ** 2
+    return replace(config, latent=latent, attention_scale=scale)
+
+
+def read_experts(fields: Fields, layers: int) -> ExpertsConfig:
+    """What V2's and V3's have in common: everything but the router."""
     width = fields.size("moe_intermediate_size")
     first, step = fields.count("first_k_dense_replace"), fields.size("moe_layer_freq", 1)
-    experts = ExpertsConfig(
-        count=fields.size("n_routed_experts"),
+    dense = frozenset(index for index in range(layers) if index < first or index % step)
+    if "mlp_layer_types" in fields:
+        dense = fields.layers_of_kind("mlp_layer_types", "dense", "sparse", layers)
+    return ExpertsConfig(
+        count=fields.size(fields.spelling("n_routed_experts", "num_local_experts", "num_experts")),
         top_k=fields.size("num_experts_per_tok"),
         width=width,
-        dense_layers=frozenset(index for index in range(config.layers) if index < first or index % step),
+        dense_layers=dense,
         shared_width=fields.with_defaults(n_shared_experts=2).count("n_shared_experts") * width,
         renormalise=False,
         scale=fields.number("routed_scaling_factor", 1.0),
     )
-    return replace(config, latent=latent, attention_scale=scale), experts
 
 
 def rules(config: ModelConfig) -> Rules:

@@ -1,15 +1,19 @@
-"""Gemma 3: four norms a layer, and mostly sliding layers with a RoPE of their own. Text only."""
+"""Gemma 3: four norms a layer, and mostly sliding layers with a RoPE of their own. SigLIP reads its images."""
 
+import math
 from dataclasses import replace
 
-from jaxinfer_convert.rules import Drop, Rules
+from jaxinfer_convert.rules import Drop, Rule, Rules
 
 from jaxinfer.layers.activation import ACTIVATIONS, Glu
 from jaxinfer.layers.config import ModelConfig
+from jaxinfer.layers.vision.config import VisionConfig
+from jaxinfer.layers.vision.framing import BILINEAR, Stretch
 from jaxinfer.models.families import llama
 from jaxinfer.models.families.llama import in_layer
 from jaxinfer.models.fields import Fields
 from jaxinfer.models.positions import read_rope, with_window
+from jaxinfer.models.towers import clip, preprocessor
 
 ARCHITECTURES: tuple[str, ...] = (
     "Gemma3ForCausalLM",
@@ -34,7 +38,8 @@ _DEFAULTS = {
 
 def read(fields: Fields) -> ModelConfig:
     untied = not fields.flag("tie_word_embeddings", True)  # either level may say so
-    fields = (fields.section("text_config") if "text_config" in fields else fields).with_defaults(**_DEFAULTS)
+    vision = _read_vision(fields) if "vision_config" in fields else None
+    fields = fields.text_model().with_defaults(**_DEFAULTS)
     if fields.flag("use_bidirectional_attention"):
         raise fields.error("use_bidirectional_attention is true, so this is an encoder and cannot generate text")
     if "attn_logit_softcapping" in fields:
@@ -53,9 +58,27 @@ def read(fields: Fields) -> ModelConfig:
         output_norms=True,
         embedding_scale=config.hidden_size**0.5,
         logit_cap=fields.number("final_logit_softcapping", 0.0) or None,
+        vision=vision,
     )
     period = fields.size(fields.spelling("sliding_window_pattern", "_sliding_window_pattern"), 6)
     return with_window(config, fields, (index for index in range(config.layers) if (index + 1) % period))
+
+
+def _read_vision(fields: Fields) -> VisionConfig:
+    defaults = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "num_hidden_layers": 12}
+    tower, pixels = fields.section("vision_config").with_defaults(**defaults), preprocessor.read(fields)
+    if pixels.flag("do_pan_and_scan"):
+        raise pixels.error("do_pan_and_scan is true, which is not supported")
+    side, tokens = tower.size("image_size", 224), fields.size("mm_tokens_per_image", 256)
+    if any(pixels.section("size").size(key, side) != side for key in ("height", "width")):
+        raise pixels.error(f"size must be {side} by {side}, as the tower's image_size is")
+    merge = side // tower.size("patch_size", 16) // math.isqrt(tokens)
+    framing = Stretch(side, preprocessor.resample(pixels, BILINEAR))
+    vision = clip.read(tower, framing, *preprocessor.statistics(pixels), projector="pooling", merge=max(1, merge))
+    if vision.most_tokens != tokens:
+        raise fields.error(f"mm_tokens_per_image is {tokens}, to which the tower's patches cannot be pooled")
+    placeholder = fields.count(fields.spelling("image_token_index", "image_token_id"), 262144)
+    return replace(vision, marker="<start_of_image>", placeholder=placeholder, bidirectional=True)
 
 
 def rules(config: ModelConfig) -> Rules:
@@ -65,11 +88,19 @@ def rules(config: ModelConfig) -> Rules:
         in_layer("mlp_output_norm.weight", "post_feedforward_layernorm.weight"),
         *(rule for rule in llama.rules(config) if "post_attention" not in rule.source),
     ]
-    if config.family != "gemma3":
+    if config.family != "gemma3" and not config.vision:
         return text
     return [
-        *(replace(rule, source=f"language_model.{rule.source}") for rule in text),
-        *(replace(rule, source=rule.source.replace("model.", "model.language_model.", 1)) for rule in text),
-        Drop("*vision_tower.*"),
+        *llama.beside_towers(text),
+        *clip.rules("vision_tower.", "model.vision_tower."),
+        *(rule for root in ("", "model.") for rule in _projector_rules(f"{root}multi_modal_projector.")),
+        Drop("*vision_tower.*"),  # SigLIP's pooling head; or all of it, if config.json describes no tower
         Drop("*multi_modal_projector.*"),
+    ]
+
+
+def _projector_rules(home: str) -> Rules:
+    return [
+        Rule("vision.projector.pooled_norm.weight", home + "mm_soft_emb_norm.weight"),
+        Rule("vision.projector.out.weight", home + "mm_input_projection_weight", transpose=True),
     ]

@@ -1,101 +1,109 @@
-"""Checks a conversation and puts it in the shape that chat templates expect."""
+"""Reads the messages and tools of OpenAI's chat protocol, which `LLM.chat` takes too, into a `Conversation`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
+from typing import Any, get_args
 
-from jaxinfer.text.checks import brief, expect, optional, parse_json, plain, refuse, unicode
+from jaxinfer.text.chat.conversation import Conversation, Image, Message, PastCall, Role, Tool
+from jaxinfer.text.checks import brief, expect, optional, plain, refuse, unicode
+from jaxinfer.text.pause import Pause
+from jaxinfer.text.requests import ChatRequest
 
-Message = dict[str, Any]
-
-ROLES = ("system", "developer", "user", "assistant", "tool")
-MAX_IMAGES = 16
-
-# Input may hold no lone surrogate, so no client can forge these two.
-IMAGE = "\ud800"  # where an image goes
-SEAM = "\ud801"  # the text on either side is tokenized apart
-IMAGE_SPELLING = "<image_placeholder>"
+_ROLES = get_args(Role)
 
 
-@dataclass(frozen=True)
-class Conversation:
-    messages: list[Message]
-    images: list[Any]  # not yet decoded; one for each IMAGE in the messages
+def read_conversation(request: ChatRequest, pause: Pause) -> Conversation:
+    if request.conversation is not None:
+        if request.messages or request.tools or request.tool_choice is not None or not request.parallel_tool_calls:
+            raise refuse("conversation", "holds the messages and the tools, so neither may be given beside it")
+        return request.conversation
+    listed = plain(optional(request.tools, list, "tools") or [], "tools")
+    tools = [_tool(tool, f"tools[{place}]") for place, tool in enumerate(listed)]
+    messages = []
+    for place, message in enumerate(expect(request.messages, list, "messages")):
+        messages.append(_message(message, f"messages[{place}]"))
+        pause()
+    conversation = Conversation(messages, tools, parallel_calls=request.parallel_tool_calls, verbatim=True)
+    return _with_tool_choice(conversation, "auto" if request.tool_choice is None else request.tool_choice)
 
 
-def read_conversation(messages: Any, vision: bool) -> Conversation:
-    if not expect(messages, list, "messages"):
-        raise refuse("messages", "must not be empty")
-    images: list[Any] = []
-    checked = [_message(message, f"messages[{place}]", images) for place, message in enumerate(messages)]
-    if images and not vision:
-        raise refuse("messages", "hold an image, but this model reads only text")
-    if len(images) > MAX_IMAGES:
-        raise refuse("messages", f"hold {len(images)} images; the limit is {MAX_IMAGES}")
-    return Conversation(checked, images)
+def _with_tool_choice(conversation: Conversation, choice: Any) -> Conversation:
+    kind = choice.get("type") if isinstance(choice, Mapping) else None
+    if kind == "function":
+        name = _function_name(choice, "tool_choice")
+        return replace(conversation, tool_choice="required", allowed_tools=[name], parallel_calls=False)
+    if kind == "allowed_tools":
+        where = "tool_choice.allowed_tools"
+        allowed = expect(choice.get("allowed_tools"), dict, where)
+        names = [
+            _function_name(each, f"{where}.tools") for each in expect(allowed.get("tools"), list, f"{where}.tools")
+        ]
+        conversation, choice = replace(conversation, allowed_tools=names), allowed.get("mode", "auto")
+    if choice not in ("none", "auto", "required"):
+        raise refuse("tool_choice", f"must be none, auto, required or a function, not {brief(choice)}")
+    return replace(conversation, tool_choice=choice)
 
 
-def _message(given: Any, name: str, images: list[Any]) -> Message:
+def _function_name(holder: Any, name: str) -> str:
+    function = expect(expect(holder, dict, name).get("function"), dict, f"{name}.function")
+    return expect(function.get("name"), str, f"{name}.function.name")
+
+
+def _tool(tool: Any, name: str) -> Tool:
+    if expect(tool, dict, name).get("type") != "function":
+        raise refuse(f"{name}.type", f"must be function, not {brief(tool.get('type'))}")
+    called, where = _function_name(tool, name), f"{name}.function"
+    function = {key: value for key, value in tool["function"].items() if value is not None}
+    return Tool(
+        called,
+        optional(function.get("description"), str, f"{where}.description"),
+        optional(function.get("parameters"), dict, f"{where}.parameters"),
+        bool(optional(function.get("strict"), bool, f"{where}.strict")),
+        listing={**tool, "function": function},
+    )
+
+
+def _message(given: Any, name: str) -> Message:
     if hasattr(given, "model_dump"):  # a reply from the openai package
         given = given.model_dump()
     fields = {key: value for key, value in expect(given, dict, name).items() if value is not None}
-    message = plain({**fields, "content": ""}, name)
-    role, content = message.get("role"), fields.get("content")
-    if role not in ROLES:
-        raise refuse(f"{name}.role", f"must be one of {', '.join(ROLES)}, not {brief(role)}")
-    if "audio" in message:
+    content = fields.pop("content", None)
+    fields = plain(fields, name)
+    role = fields.pop("role", None)
+    if role not in _ROLES:
+        raise refuse(f"{name}.role", f"must be one of {', '.join(_ROLES)}, not {brief(role)}")
+    if "audio" in fields:
         raise refuse(f"{name}.audio", "is not supported")
+    parts: list[str | Image] = []
     if isinstance(content, list | tuple):
-        message["content"] = _join_parts(content, f"{name}.content", images if role == "user" else None)
+        parts = [_part(part, f"{name}.content[{place}]", role) for place, part in enumerate(content)]
     elif content is not None or role != "assistant":
-        message["content"] = plain(expect(content, str, f"{name}.content"), f"{name}.content")
-    if role == "tool":
-        expect(message.get("tool_call_id"), str, f"{name}.tool_call_id")
-    for key in ("reasoning", "reasoning_content"):
-        if reasoning := optional(message.pop(key, None), str, f"{name}.{key}"):
-            message["thinking"] = reasoning
-    if "thinking" in message:  # gpt-oss's name for it
-        message["reasoning_content"] = message["thinking"]
-    if calls := optional(message.pop("tool_calls", None), list, f"{name}.tool_calls"):
-        if role != "assistant":
-            raise refuse(f"{name}.tool_calls", f"belongs in an assistant's message, not a {role}'s")
-        message["tool_calls"] = [_call(call, f"{name}.tool_calls[{place}]") for place, call in enumerate(calls)]
-    return message
+        parts = [plain(expect(content, str, f"{name}.content"), f"{name}.content")]
+    call_id = expect(fields.pop("tool_call_id", None), str, f"{name}.tool_call_id") if role == "tool" else None
+    thoughts = [optional(fields.pop(key, None), str, f"{name}.{key}") for key in ("reasoning_content", "reasoning")]
+    if isinstance(fields.get("thinking"), str):  # gpt-oss's name for it
+        thoughts.append(fields.pop("thinking"))
+    listed = optional(fields.pop("tool_calls", None), list, f"{name}.tool_calls") or []
+    if listed and role != "assistant":
+        raise refuse(f"{name}.tool_calls", f"belongs in an assistant's message, not a {role}'s")
+    calls = [_call(call, f"{name}.tool_calls[{place}]") for place, call in enumerate(listed)]
+    reasoning = next(filter(None, thoughts), "")
+    return Message.of_parts(role, parts, reasoning=reasoning, calls=calls, call_id=call_id, extra=fields)
 
 
-def _join_parts(parts: Any, name: str, images: list[Any] | None) -> str:
-    texts = []
-    for place, part in enumerate(parts):
-        where = f"{name}[{place}]"
-        kind = expect(part, dict, where).get("type")
-        if kind in ("text", "refusal"):
-            texts.append(unicode(expect(part.get(kind), str, f"{where}.{kind}"), where))
-        elif kind in ("image_url", "image") and images is not None:
-            image = part.get(kind)
-            images.append(image.get("url") if isinstance(image, Mapping) else image)
-            texts.append(IMAGE)
-        else:
-            raise refuse(f"{where}.type", f"must be text or, in a user's message, image_url; not {brief(kind)}")
-    count, words = texts.count(IMAGE), [text for text in texts if text != IMAGE]
-    if count and sum(text.count(IMAGE_SPELLING) for text in words) == count:  # the text says where they go
-        return "\n".join(words).replace(IMAGE_SPELLING, IMAGE)
-    return "\n".join([IMAGE, *words] if count == 1 else texts)  # the model was trained with its image first
+def _part(part: Any, name: str, role: Role) -> str | Image:
+    kind = expect(part, dict, name).get("type")
+    if kind in ("text", "refusal"):
+        return unicode(expect(part.get(kind), str, f"{name}.{kind}"), name)
+    if kind in ("image_url", "image") and role in ("user", "tool"):
+        image = part.get(kind)
+        return Image(image.get("url") if isinstance(image, Mapping) else image)
+    raise refuse(f"{name}.type", f"must be text or, in a user's or a tool's message, image_url; not {brief(kind)}")
 
 
-def _call(call: Any, name: str) -> Message:
-    function = expect(expect(call, dict, name).get("function"), dict, f"{name}.function")
-    expect(function.get("name"), str, f"{name}.function.name")
-    optional(call.get("id"), str, f"{name}.id")
-    arguments = function.get("arguments") or {}
+def _call(call: Any, name: str) -> PastCall:
+    called = _function_name(call, name)
+    arguments = call["function"].get("arguments") or {}
     if not isinstance(arguments, dict):
         expect(arguments, str, f"{name}.function.arguments")
-    return {"type": "function", **call, "function": {**function, "arguments": arguments}}
-
-
-def decode_arguments(arguments: Any) -> Any:
-    """A past call's arguments as an object. Text that is not one stays text, or one bad call would end the chat."""
-    try:
-        decoded = plain(parse_json(arguments), "messages") if isinstance(arguments, str) else arguments
-    except ValueError:
-        return arguments
-    return decoded if isinstance(decoded, dict) else arguments
+    return PastCall(optional(call.get("id"), str, f"{name}.id"), called, arguments)

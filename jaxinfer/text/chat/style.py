@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import InvalidOption
-from jaxinfer.text.chat.messages import SEAM
+from jaxinfer.text.chat.conversation import SEAM
 from jaxinfer.text.chat.template import find_templates
 
 

@@ -1,7 +1,8 @@
 """A Jinja chat template, rendered as transformers renders it. Templates come with downloads, so they are sandboxed."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +13,11 @@ from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from jaxinfer.errors import InvalidRequest
-from jaxinfer.text.chat.messages import Message, decode_arguments
+from jaxinfer.text.chat.conversation import IMAGE, Message, PastCall, in_parts
+from jaxinfer.text.checks import parse_json, plain
 from jaxinfer.text.tokenizer.base import read_optional
 
 
@@ -25,17 +28,40 @@ def find_templates(folder: Path) -> dict[str, str]:
         files["default"] = main
     if files:
         return {name: path.read_text(encoding="utf-8-sig") for name, path in files.items()}
-    for file in ("tokenizer_config.json", "chat_template.json"):
-        if found := read_optional(folder / file).get("chat_template"):
-            if isinstance(found, list):
-                return {entry["name"]: entry["template"] for entry in found}
-            return found if isinstance(found, dict) else {"default": found}
-    return {}
+    tokenizers, processors = (_templates_in(folder / file) for file in ("tokenizer_config.json", "chat_template.json"))
+    if tokenizers and "default" in processors:  # the tokenizer's may be that of the text model that this one grew from
+        return tokenizers | {"images": processors["default"]}
+    return tokenizers or processors
+
+
+def _templates_in(file: Path) -> dict[str, str]:
+    found = read_optional(file).get("chat_template") or {}
+    if isinstance(found, list):
+        return {entry["name"]: entry["template"] for entry in found}
+    return found if isinstance(found, dict) else {"default": found}
+
+
+def decode_arguments(arguments: Any) -> Any:
+    """A past call's arguments as an object. Text that is not one stays text, or one bad call would end the chat."""
+    try:
+        decoded = plain(parse_json(arguments), "messages") if isinstance(arguments, str) else arguments
+    except ValueError:
+        return arguments
+    return decoded if isinstance(decoded, dict) else arguments
+
+
+def probe_tool(name: str, *keys: str) -> dict[str, Any]:
+    """A tool that any template takes."""
+    properties = {key: {"type": "string", "description": "Text."} for key in keys}
+    parameters = {"type": "object", "properties": properties, "required": list(keys)}
+    return {"type": "function", "function": {"name": name, "description": "Tries.", "parameters": parameters}}
 
 
 class Template:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source = source
+        self.knows_calls = "tool_calls" in source
+        self.knows_developer = any(role in source for role in ('"developer"', "'developer'"))
         self._special_tokens = special_tokens
 
     @cached_property
@@ -50,47 +76,89 @@ class Template:
         return None
 
     @cached_property
+    def _names(self) -> set[str]:
+        return (
+            set()
+            if self.syntax_error()
+            else {each.name for each in _environment().parse(self.source).find_all(nodes.Name)}
+        )
+
+    @property
     def knows_tools(self) -> bool:
-        if self.syntax_error():
-            return False
-        return any(name.name == "tools" for name in _environment().parse(self.source).find_all(nodes.Name))
+        return "tools" in self._names or self._takes_functions
+
+    @property
+    def knows_documents(self) -> bool:
+        return "documents" in self._names
+
+    @property
+    def _takes_functions(self) -> bool:
+        """FireFunction's template has variables of its own for the tools, as JSON text, and for the date."""
+        return "tools" not in self._names and {"functions", "datetime"} <= self._names
+
+    def _try_arguments(self, arguments: Any) -> str | None:
+        call = {"id": "abcdefghi", "type": "function", "function": {"name": "probe", "arguments": arguments}}
+        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        for tools in (None, [probe_tool("probe")]):
+            with suppress(InvalidRequest):
+                return self._render({"messages": messages, "tools": tools})
+        return None
 
     @cached_property
     def _wants_text_arguments(self) -> bool:
         """Most templates expect a past call's arguments as an object. Some paste them in, and need the JSON text."""
+        from_object = self._try_arguments({"key": 1})
+        return (from_object is None or "{'key': 1}" in from_object) and self._try_arguments('{"key": 1}') is not None
 
-        def attempt(arguments: Any) -> str | None:
-            call = {"id": "abcdefghi", "type": "function", "function": {"name": "probe", "arguments": arguments}}
-            messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
-            try:
-                return self._render({"messages": messages})
-            except InvalidRequest:
-                return None
+    @cached_property
+    def _shows_broken_arguments(self) -> bool:
+        return "unfinished" in (self._try_arguments('{"unfinished') or "")
 
-        from_object = attempt({"key": 1})
-        return (from_object is None or "{'key': 1}" in from_object) and attempt('{"key": 1}') is not None
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some that are made for images show a text only if it is in a list of parts."""
 
-    def render(self, messages: list[Message], tools: list[Any] | None, variables: Mapping[str, Any]) -> str:
+        def shows(content: Any) -> bool:
+            with suppress(InvalidRequest):
+                return "word0x" in self._render({"messages": [{"role": "user", "content": content}]})
+            return False
+
+        return not shows("word0x") and shows([{"type": "text", "text": "word0x"}])
+
+    def render(self, messages: Sequence[Message], tools: list[Any] | None, variables: Mapping[str, Any]) -> str:
         """The conversation, then the opening of the assistant's turn."""
-        return self._render({**variables, "messages": [self._adapt(message) for message in messages], "tools": tools})
+        return self._render({**variables, "messages": [self._as_dict(each) for each in messages], "tools": tools})
 
-    def _adapt(self, message: Message) -> Message:
-        def adapt_call(call: Message) -> Message:
-            arguments = call["function"]["arguments"]
-            if not self._wants_text_arguments:
-                arguments = decode_arguments(arguments)
-            elif not isinstance(arguments, str):
-                arguments = _tojson(arguments)
-            return {**call, "function": {**call["function"], "arguments": arguments}}
+    def _as_dict(self, message: Message) -> dict[str, Any]:
+        fields = {"role": message.role, "content": self._content(message), **message.extra}
+        if message.reasoning:
+            fields |= {"reasoning_content": message.reasoning, "thinking": message.reasoning}
+        if message.calls:
+            fields["tool_calls"] = [self._call_as_dict(call) for call in message.calls]
+        if message.call_id is not None:
+            fields["tool_call_id"] = message.call_id
+        return fields
 
-        if message["role"] == "developer" and not any(role in self.source for role in ('"developer"', "'developer'")):
-            return {**message, "role": "system"}
-        if "tool_calls" in message:
-            return {**message, "tool_calls": [adapt_call(call) for call in message["tool_calls"]]}
-        return message
+    def _content(self, message: Message) -> str | list[dict[str, str]]:
+        if not (message.images or self._wants_parts):
+            return message.text
+        parts = in_parts(message.text) if message.images else [message.text]
+        return [{"type": "image"} if part == IMAGE else {"type": "text", "text": part} for part in parts]
+
+    def _call_as_dict(self, call: PastCall) -> dict[str, Any]:
+        arguments: Any
+        if self._wants_text_arguments:
+            arguments = call.arguments if isinstance(call.arguments, str) else _tojson(call.arguments)
+        elif isinstance(arguments := decode_arguments(call.arguments), str) and not self._shows_broken_arguments:
+            arguments = {"arguments": arguments}
+        named = {} if call.id is None else {"id": call.id}
+        return {"type": "function", **named, "function": {"name": call.name, "arguments": arguments}}
 
     def _render(self, variables: Mapping[str, Any]) -> str:
         usual = {**self._special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
+        if self._takes_functions:
+            functions = [tool["function"] for tool in variables.get("tools") or ()]
+            usual |= {"functions": _tojson(functions, indent=2), "datetime": datetime.now().strftime("%b %d %Y")}
         try:
             return self._compiled.render({**usual, **variables})
         except Exception as error:  # a template can fail in any way on messages that it was not written for
@@ -112,6 +180,7 @@ def _tojson(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML."""
+    value = list(value) if isinstance(value, Iterator) else value
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
@@ -119,11 +188,23 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _environment() -> ImmutableSandboxedEnvironment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
+class _OwnList(list[Any]):
+    """A copy that a template has put in a namespace, and may use as a queue."""
+
+
+def _namespace(*mappings: Any, **values: Any) -> Namespace:
+    return Namespace(*mappings, **{key: _OwnList(each) if type(each) is list else each for key, each in values.items()})
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        return (type(obj) is _OwnList and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
+
+
+def _environment() -> _Sandbox:
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     environment.filters["tojson"] = _tojson
+    environment.globals["namespace"] = _namespace
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
     return environment

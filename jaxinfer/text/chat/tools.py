@@ -1,16 +1,16 @@
-"""Checks the tools that a request offers, and describes them where the chat template cannot."""
+"""Checks the tools that a conversation offers, and describes them where the chat template cannot."""
 
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxinfer.text.chat.messages import Message, decode_arguments
-from jaxinfer.text.checks import brief, expect, optional, plain, refuse
+from jaxinfer.text.chat.conversation import Conversation, Message, Tool
+from jaxinfer.text.checks import brief, plain, refuse
 from jaxinfer.text.parsing.calls import write_calls
 from jaxinfer.text.parsing.formats import NAME_CHARACTER, CallSyntax
-from jaxinfer.text.requests import ChatRequest
+from jaxinfer.text.parsing.parameters import alternatives
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -23,50 +23,61 @@ class Function:
 
 
 @dataclass(frozen=True)
-class Offer:
-    tools: list[Any]  # as the request has them
+class ToolSet:
+    tools: list[Any]  # as templates expect them
     functions: list[Function]  # those that may be called
     required: bool  # the answer must be a call
     parallel: bool
 
+    @property
+    def restricted(self) -> bool:
+        """Whether the model is shown functions that it may not call."""
+        return len(self.functions) < len(self.tools)
 
-def read_offer(request: ChatRequest) -> Offer | None:
+
+def read_toolset(conversation: Conversation) -> ToolSet | None:
     """None unless the model may call something."""
-    tools = plain(optional(request.tools, list, "tools") or [], "tools")
+    listings = plain([_listing(tool) for tool in conversation.tools], "tools")
     functions = {}
-    for place, tool in enumerate(tools):
-        function = _function(tool, f"tools[{place}]")
-        if function.name in functions:
-            raise refuse("tools", f"offer the function {brief(function.name)} twice")
-        functions[function.name] = function
-    choice = "auto" if request.tool_choice is None else request.tool_choice
-    if isinstance(choice, Mapping) and choice.get("type") == "function":
-        name = expect(choice.get("function"), dict, "tool_choice.function").get("name")
-        if expect(name, str, "tool_choice.function.name") not in functions:
+    for place, (tool, listing) in enumerate(zip(conversation.tools, listings, strict=True)):
+        if not re.fullmatch(NAME_CHARACTER + "+", tool.name):
+            problem = f"must be named by a word without spaces, quotes or brackets, not {brief(tool.name)}"
+            raise refuse(f"tools[{place}]", problem)
+        if tool.name in functions:
+            raise refuse("tools", f"offer the function {brief(tool.name)} twice")
+        schema = {"type": "object", **listing["function"]["parameters"]} if tool.parameters else _NO_PARAMETERS
+        functions[tool.name] = Function(tool.name, schema, tool.strict)
+    allowed = dict.fromkeys(functions if conversation.allowed_tools is None else conversation.allowed_tools)
+    for name in allowed:
+        if name not in functions:
             raise refuse("tool_choice", f"names {brief(name)}, which is not in tools")
-        return Offer(tools, [functions[name]], required=True, parallel=False)
-    if choice not in ("none", "auto", "required"):
-        raise refuse("tool_choice", f"must be none, auto, required or a function, not {brief(choice)}")
-    if choice == "required" and not tools:
+    required = conversation.tool_choice == "required"
+    if required and not allowed:
         raise refuse("tool_choice", "is required, but there are no tools")
-    if choice == "none" or not tools:
+    if conversation.tool_choice == "none" or not allowed:
         return None
-    return Offer(tools, list(functions.values()), choice == "required", request.parallel_tool_calls)
+    return ToolSet(listings, [functions[name] for name in allowed], required, conversation.parallel_calls)
 
 
-def _function(tool: Any, name: str) -> Function:
-    if expect(tool, dict, name).get("type") != "function":
-        raise refuse(f"{name}.type", f"must be function, not {brief(tool.get('type'))}")
-    name += ".function"
-    function = expect(tool.get("function"), dict, name)
-    if not re.fullmatch(NAME_CHARACTER + "+", expect(function.get("name"), str, f"{name}.name")):
-        raise refuse(
-            f"{name}.name", f"must be a word without spaces, quotes or brackets, not {brief(function['name'])}"
-        )
-    optional(function.get("description"), str, f"{name}.description")
-    schema = optional(function.get("parameters"), dict, f"{name}.parameters")
-    strict = optional(function.get("strict"), bool, f"{name}.strict")
-    return Function(function["name"], {"type": "object", **schema} if schema else _NO_PARAMETERS, bool(strict))
+def _listing(tool: Tool) -> Mapping[str, Any]:
+    fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    function = {key: value for key, value in fields.items() if value is not None}
+    return tool.listing or {"type": "function", "function": function}
+
+
+def complete_listing(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """With all that some templates take for granted: descriptions, parameters, and a type for each of those."""
+    function = tool["function"]
+    schema = {"type": "object", "properties": {}, "required": [], **function.get("parameters", {})}
+
+    def complete(entry: Any) -> dict[str, Any]:
+        kinds = (option["type"] for option in alternatives(schema, entry) if option.get("type") not in (None, "null"))
+        given = entry if isinstance(entry, Mapping) else {}
+        return {"type": next(kinds, "string"), **given, "description": given.get("description") or ""}
+
+    if isinstance(schema["properties"], Mapping):
+        schema["properties"] = {key: complete(entry) for key, entry in schema["properties"].items()}
+    return {**tool, "function": {**function, "description": function.get("description", ""), "parameters": schema}}
 
 
 def describe_tools(messages: list[Message], tools: list[Any], syntax: CallSyntax) -> list[Message]:
@@ -77,25 +88,6 @@ def describe_tools(messages: list[Message], tools: list[Any], syntax: CallSyntax
         f"You can call these functions when they would help you to answer:\n<tools>\n{listing}\n</tools>\n\n"
         f"Write each call in exactly this form:\n{example}"
     )
-    if messages and messages[0]["role"] in ("system", "developer"):
-        return [{**messages[0], "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
-    return [{"role": "system", "content": text}, *messages]
-
-
-def spell_out_calls(messages: list[Message], syntax: CallSyntax, keep_results: bool) -> list[Message]:
-    """Write past calls into the assistant's text and, unless `keep_results`, their results into a user's."""
-    spelled: list[Message] = []
-    results: list[str] = []
-    for message, following in zip(messages, [*messages[1:], None], strict=False):
-        if "tool_calls" in message:
-            functions = [call["function"] for call in message["tool_calls"]]
-            calls = write_calls(syntax, [(each["name"], decode_arguments(each["arguments"])) for each in functions])
-            message = {**message, "content": f"{message['content']}\n{calls}" if message["content"] else calls}
-            del message["tool_calls"]
-        elif message["role"] == "tool" and not keep_results:
-            results.append(f"<tool_response>\n{message['content']}\n</tool_response>")
-            if following and following["role"] == "tool":  # many templates insist that the roles take turns
-                continue
-            message, results = {"role": "user", "content": "\n".join(results)}, []
-        spelled.append(message)
-    return spelled
+    if messages and messages[0].role in ("system", "developer"):
+        return [replace(messages[0], text=f"{messages[0].text}\n\n{text}"), *messages[1:]]
+    return [Message("system", text), *messages]

@@ -1,1 +1,1 @@
-"""Constrained output: a request's demand becomes a Lark grammar, which llguidance turns into a mask for each token."""
+"""Constrained output: an output format becomes a Lark grammar, which llguidance turns into a mask for each token."""

@@ -1,17 +1,14 @@
-"""Tool calls as Lark, by the same steps that the parser reads."""
+"""Tool calls as Lark, from the same parts that the parser reads."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from jaxinfer.text.chat.tools import Function
-from jaxinfer.text.checks import refuse
 from jaxinfer.text.grammar.lark import ANY_TEXT, BLANKS, Lark, either
-from jaxinfer.text.parsing.calls import GAP, bare_head, parameter_types, resolve
-from jaxinfer.text.parsing.formats import CALL_ID, PARAMETER, PARAMETER_END, CallSyntax, Slot, ToolFormat
-
-_NOT_RULES = {"type", "title", "description", "default", "examples", "$schema", "$defs", "definitions", "$ref"}
+from jaxinfer.text.grammar.parameters import Parameters
+from jaxinfer.text.parsing.calls import ARGUMENTS_KEYS, GAP, bare_head
+from jaxinfer.text.parsing.formats import CALL_ID, CallPart, CallSyntax, ToolFormat
 
 
 class Calls:
@@ -42,102 +39,79 @@ class Calls:
     def _optional_harmony(self) -> str:
         header = self._lark.rule(r"/( ?<\|channel\|>commentary)? ?(<\|constrain\|>)? ?(json)?<\|message\|>/")
         self._lark.literals += self._format.markers
-        calls = (f"{self._lark.literal(each.name)} {header} {self._lark.json(each.schema)}" for each in self._functions)
+        calls = (f"{self._lark.literal(each.name)} {header} {self._json(each)}" for each in self._functions)
         return either([ANY_TEXT, f"{self._lark.text_until(['to=functions.'])} {either(calls)}"])
 
     def _run(self, syntax: CallSyntax) -> str:
         """What follows a marker."""
-        opening = f"{BLANKS} {self._lark.literal(syntax.opening)}" if syntax.opening else ""
+        opening = f"{BLANKS} {self._lark.words(syntax.opening.strip())}" if syntax.opening else ""
         return self._lark.rule(f"{opening} {self._call(syntax)} {self._after_first_call(syntax)}")
 
     def _after_first_call(self, syntax: CallSyntax) -> str:
         words = self._lark.words
         repeats = self._parallel and not syntax.marker_each and not self._format.harmony
         more = f"({words(syntax.separator.strip())} {self._call(syntax)})*" if repeats else ""
-        return f"{more} {words(' ' + syntax.closing) if syntax.closing else ''}"
+        closing = f"({words(' ' + syntax.closing.lstrip())}){'?' if syntax.marker_each else ''}"
+        return f"{more} {closing if syntax.closing else ''}"
 
     def _call(self, syntax: CallSyntax) -> str:
-        options = (" ".join(self._step(syntax, step, each) for step in syntax.call) for each in self._functions)
+        options = (" ".join(self._part(syntax, part, each) for part in syntax.call) for each in self._functions)
         return self._lark.rule(f"{'' if self._format.harmony else BLANKS} {either(options)}")
 
-    def _step(self, syntax: CallSyntax, step: str | Slot, function: Function) -> str:
+    def _part(self, syntax: CallSyntax, part: str | CallPart, function: Function) -> str:
         lark = self._lark
-        if isinstance(step, str):
-            return lark.words(step.lstrip() if step is syntax.call[0] else step)
-        if step is Slot.NAME:
+        if isinstance(part, str):
+            return lark.words(part.lstrip() if part is syntax.call[0] else part)
+        if part is CallPart.NAME:
             return lark.literal(function.name)
-        if step is Slot.ID:
+        if part is CallPart.ID:
             return f"({lark.literal(CALL_ID)} /[a-zA-Z0-9]{{9}}/)?"
-        if step is Slot.ARGUMENTS:
-            return lark.json(function.schema)
-        if step is Slot.PARAMETERS:
-            return xml_parameters(lark, function.schema)
-        heads = lark.words(f'"name": {_quoted(function)}'), self._arguments_key()
-        forms = zip(heads, self._tails(function), strict=True)
-        return either(f"{lark.words('{ ')} {head} {tail}" for head, tail in forms)
+        if part is CallPart.SERIAL:
+            return "/[a-zA-Z0-9_-]{1,40}/"
+        if part is CallPart.ARGUMENTS:
+            return self._json(function)
+        if part is CallPart.PARAMETERS:
+            return Parameters(lark, syntax.parameters, function.schema, function.strict).grammar()
+        if syntax.name_key is None:
+            return f"{lark.words(f'{{ {_quoted(function)}: ')} {self._json(function)} {lark.words(' }')}"
+        heads = self._name_member(syntax, function), self._arguments_key(syntax)
+        forms = zip(heads, self._tails(syntax, function), strict=True)
+        own_id = f"({self._id_member(syntax)} {lark.words(', ')})?" if syntax.id_key else ""
+        return either(f"{lark.words('{ ')} {own_id} {head} {tail}" for head, tail in forms)
 
-    def _arguments_key(self) -> str:
-        return either(map(self._lark.words, ('"arguments":', '"parameters":')))
+    def _json(self, function: Function) -> str:
+        return self._lark.json(function.schema, function.strict)
 
-    def _tails(self, function: Function) -> tuple[str, str]:
+    def _name_member(self, syntax: CallSyntax, function: Function) -> str:
+        return self._lark.words(f'"{syntax.name_key}": {_quoted(function)}')
+
+    def _id_member(self, syntax: CallSyntax) -> str:
+        return self._lark.words(f'"{syntax.id_key}": ') + ' /"[a-zA-Z0-9_-]{1,40}"/'
+
+    def _arguments_key(self, syntax: CallSyntax) -> str:
+        return either(self._lark.words(f'"{key}":') for key in dict.fromkeys([syntax.arguments_key, *ARGUMENTS_KEYS]))
+
+    def _tails(self, syntax: CallSyntax, function: Function) -> tuple[str, str]:
         """The rest of a call's object after its name, or else after the key of its arguments."""
-        words = self._lark.words
-        name, arguments = words(f'"name": {_quoted(function)}'), f"{BLANKS} {self._lark.json(function.schema)}"
+        comma, arguments = self._lark.words(", "), f"{BLANKS} {self._json(function)}"
+        end = (f"({comma} {self._id_member(syntax)})? " if syntax.id_key else "") + self._lark.words(" }")
         return (
-            f"{words(', ')} {self._arguments_key()} {arguments} {words(' }')}",
-            f"{arguments} {words(', ')} {name} {words(' }')}",
+            f"{comma} {self._arguments_key(syntax)} {arguments} {end}",
+            f"{arguments} {comma} {self._name_member(syntax, function)} {end}",
         )
 
     def _bare_runs(self, syntax: CallSyntax) -> Iterator[str]:
         """Each starts with the head that shows it to be a call."""
         lark, rest = self._lark, self._after_first_call(syntax)
         for function in self._functions:
+            if syntax.call[0] is CallPart.NAME:  # then whitespace, and the arguments
+                head = lark.rule(lark.regex(GAP + re.escape(function.name) + r"[ \t\r\n]"), lazy=True)
+                yield f"{head} {BLANKS} {self._json(function)} {rest}"
+                continue
             heads = f'"name"{GAP}:{GAP}{re.escape(_quoted(function))}', f'"(?:arguments|parameters)"{GAP}:'
-            for head, tail in zip(heads, self._tails(function), strict=True):
+            for head, tail in zip(heads, self._tails(syntax, function), strict=True):
                 yield f"{lark.rule(lark.regex(bare_head(syntax) + head), lazy=True)} {tail} {rest}"
 
 
 def _quoted(function: Function) -> str:
     return json.dumps(function.name, ensure_ascii=False)
-
-
-def xml_parameters(lark: Lark, schema: Mapping[str, Any]) -> str:
-    """An object written as <parameter=KEY> elements, in the order of its schema."""
-    properties, required = schema.get("properties"), schema.get("required", [])
-    if properties is None and schema.keys() <= _NOT_RULES - {"$ref"}:
-        return f"({lark.words(' ' + PARAMETER)} /[^<>\\n]+>/ {lark.text_until([PARAMETER_END])})*"
-    if (
-        not isinstance(properties, Mapping)
-        or not isinstance(required, list)
-        or any(key not in list(properties) for key in required)
-    ):
-        raise refuse(lark.param, "needs an object's schema, with every required key among its properties")
-    _refuse_unknown(lark, schema, {"properties", "required", "additionalProperties"})
-    definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-    elements = []
-    for key, entry in properties.items():
-        if parameter_types(schema, key) == {"string"}:
-            value = _raw_string(lark, resolve(schema, entry))
-        else:
-            inner = entry if isinstance(entry, Mapping) else {"allOf": [entry]}
-            value = f"{BLANKS} {lark.json({**inner, **definitions})} {lark.words(' ' + PARAMETER_END)}"
-        elements.append(f"({BLANKS} {lark.literal(f'{PARAMETER}{key}>')} {value}){'' if key in required else '?'}")
-    return lark.rule(" ".join(elements) or '""')
-
-
-def _raw_string(lark: Lark, schema: Mapping[str, Any]) -> str:
-    """A string's value is written without quotes or escapes, on lines of its own."""
-    _refuse_unknown(lark, schema, {"enum", "const", "minLength", "maxLength"})
-    choices = [schema["const"]] if "const" in schema else schema.get("enum")
-    if isinstance(choices, list):
-        return either(lark.literal(f"\n{choice}\n{PARAMETER_END}") for choice in choices)
-    if "minLength" not in schema and "maxLength" not in schema:
-        return lark.text_until([PARAMETER_END])
-    body = lark.regex(f"(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})")
-    body = lark.lexeme(f"{body} & ~({ANY_TEXT} {lark.literal(PARAMETER_END)} {ANY_TEXT})")
-    return lark.rule(f'"\\n" {body} {lark.literal(chr(10) + PARAMETER_END)}', lazy=True)
-
-
-def _refuse_unknown(lark: Lark, schema: Mapping[str, Any], known: set[str]) -> None:
-    if unknown := schema.keys() - known - _NOT_RULES:
-        raise refuse(lark.param, f"uses {min(unknown)[:40]!r}, which cannot be enforced in <parameter> elements")

@@ -1,5 +1,7 @@
 """Compiles a request's grammars while its caller waits, so that the engine never does."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,11 +12,13 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from jaxinfer.errors import InvalidRequest
-from jaxinfer.text.chat.tools import Function, Offer
+from jaxinfer.text.bans import token_mask
+from jaxinfer.text.chat.tools import Function, ToolSet
 from jaxinfer.text.grammar.calls import Calls
-from jaxinfer.text.grammar.constraint import Grammar, OutputConstraint, Rules, unenforceable
-from jaxinfer.text.grammar.demand import Demand, check_size
+from jaxinfer.text.grammar.constraint import ConstraintSpec, OutputConstraint
 from jaxinfer.text.grammar.lark import BLANKS, Lark, either
+from jaxinfer.text.grammar.matcher import Grammar, unenforceable
+from jaxinfer.text.grammar.output_format import OutputFormat, check_size
 from jaxinfer.text.grammar.structural import Structure
 from jaxinfer.text.parsing.formats import CHANNEL, CONSTRAIN, MESSAGE, ReasoningFormat, ToolFormat
 from jaxinfer.text.parsing.harmony import open_header
@@ -57,54 +61,67 @@ class Compiler:
         self._matcher = lru_cache(_CACHED_GRAMMARS)(self._new_matcher)
 
     def prepare(
-        self, demand: Demand | None, calls: Offer | None, parsing: Parsing, budget: int | None, stop_ids: Sequence[int]
-    ) -> Callable[[], OutputConstraint]:
-        """Returns what makes each choice's constraint. Given both, the answer meets the demand or is calls."""
-        answer = _on_a_deep_stack(partial(self._answer, demand, calls, parsing)) if demand or calls else None
+        self,
+        output: OutputFormat | None,
+        calls: ToolSet | None,
+        parsing: Parsing,
+        budget: int | None,
+        stop_ids: Sequence[int],
+    ) -> tuple[Callable[[], OutputConstraint], tuple[str, ...]]:
+        """Returns what makes each choice's constraint, and the schemas' keywords that it does not enforce.
+
+        Given both, the answer fits the output format or is calls.
+        """
+        lark = Lark(output.param if output else "tools")
+        answer = _on_a_deep_stack(partial(self._answer, lark, output, calls, parsing)) if output or calls else None
         thought = None
-        if answer and parsing.reasoning and not (demand and demand.whole):
+        if answer and parsing.reasoning and not (output and output.whole):
             thought = self._thought(parsing.reasoning, parsing.opening()[0])
         ends = self._end_ids | (self._tokenizer.special_ids & set(stop_ids))
-        rules = Rules(
+        spec = ConstraintSpec(
             self._tokenizer, answer, thought, parsing, budget, self._index.greedy_tokenize, ends, self._mask(ends)
         )
-        return partial(OutputConstraint, rules)
+        return partial(OutputConstraint, spec), tuple(dict.fromkeys(lark.unenforced))
 
-    def _answer(self, demand: Demand | None, offer: Offer | None, parsing: Parsing) -> Grammar:
-        lark = Lark(demand.param if demand else "tools")
-        options = [self._demanded(lark, demand, parsing)] if demand else []
-        if offer:
-            calls = self._calls(lark, offer, parsing)
-            options.append(calls.required(needs_marker=bool(demand)) if demand or offer.required else calls.optional())
+    def _answer(self, lark: Lark, output: OutputFormat | None, toolset: ToolSet | None, parsing: Parsing) -> Grammar:
+        options = [self._formatted(lark, output, parsing)] if output else []
+        if toolset:
+            calls = self._calls(lark, toolset, parsing)
+            options.append(
+                calls.required(needs_marker=bool(output)) if output or toolset.required else calls.optional()
+            )
         return self._compile(lark, either(options))
 
-    def _demanded(self, lark: Lark, demand: Demand, parsing: Parsing) -> str:
+    def _formatted(self, lark: Lark, output: OutputFormat, parsing: Parsing) -> str:
         header = ""
         if (
             parsing.reasoning
             and parsing.reasoning.harmony
-            and not demand.whole
+            and not output.whole
             and "final" not in (open_header(parsing.turn) or "")
         ):
             header = f"{lark.literal(CHANNEL + 'final')} {lark.literal(f' {CONSTRAIN}json')}? {lark.literal(MESSAGE)}"
-        return f"{header} {Structure(lark).chain([demand.node], follow='')}"
+        return f"{header} {Structure(lark, output.strict).chain([output.node], follow='')}"
 
-    def _calls(self, lark: Lark, offer: Offer, parsing: Parsing) -> Calls:
+    def _calls(self, lark: Lark, toolset: ToolSet, parsing: Parsing) -> Calls:
         assert parsing.tools
         format = parsing.tools.format
-        check_size((each.schema for each in offer.functions if each.strict or offer.required), "tools")
-        functions = [each if each.strict else self._loosened(each, format, offer.required) for each in offer.functions]
-        return Calls(lark, format, functions, offer.parallel)
+        check_size((each.schema for each in toolset.functions if each.strict or toolset.required), "tools")
+        functions = [
+            each if each.strict else self._loosened(lark, each, format, toolset.required) for each in toolset.functions
+        ]
+        return Calls(lark, format, functions, toolset.parallel)
 
-    def _loosened(self, function: Function, format: ToolFormat, required: bool) -> Function:
+    def _loosened(self, lark: Lark, function: Function, format: ToolFormat, required: bool) -> Function:
         """A function that is not strict keeps its schema only in a required call, and if it can be enforced."""
         if required:
             try:
-                lark = Lark("tools")
-                if not LLMatcher.validate_grammar(lark.source(Calls(lark, format, [function], False).required())):
+                trial = Lark("tools")
+                if not LLMatcher.validate_grammar(trial.source(Calls(trial, format, [function], False).required())):
                     return function
             except InvalidRequest:
                 pass
+            lark.unenforced.append("parameters")
         return replace(function, schema={"type": "object"})
 
     def _thought(self, format: ReasoningFormat, phase: Phase) -> Grammar | None:
@@ -120,23 +137,21 @@ class Compiler:
         return self._compile(lark, block if phase is Phase.REASONING else f"({start} {block})?")
 
     def _compile(self, lark: Lark, start: str) -> Grammar:
-        matcher = self._matcher(lark.source(start), lark.param)
+        matcher, lock = self._matcher(lark.source(start), lark.param)
         literals = "\0".join(lark.literals)
         spelled = self._mask(token for text, token in self._tokenizer.special.items() if text in literals)
-        return Grammar(matcher, self._ordinary | spelled, lark.param)
+        return Grammar(matcher, lock, self._ordinary | spelled, lark.param)
 
-    def _new_matcher(self, source: str, param: str) -> LLMatcher:
+    def _new_matcher(self, source: str, param: str) -> tuple[LLMatcher, threading.Lock]:
         matcher = LLMatcher(self._index, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
         trial = matcher.deep_copy()
         trial.compute_bitmask()  # some grammars fail only here, and it is better now than after a 200
         if trial.is_error():
             raise unenforceable(param, trial.get_error())
-        return matcher
+        return matcher, threading.Lock()
 
     def _mask(self, tokens: Iterable[int]) -> np.ndarray:
-        bits = np.zeros(-(-self._vocab_size // 32) * 32, bool)
-        bits[[token for token in tokens if token < self._vocab_size]] = True
-        return np.packbits(bits, bitorder="little").view(np.int32)
+        return token_mask(tokens, self._vocab_size)
 
 
 def _on_a_deep_stack(build: Callable[[], Grammar]) -> Grammar:

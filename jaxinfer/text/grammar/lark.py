@@ -7,12 +7,15 @@ the string that ends it as one lazy lexeme.
 import json
 import re
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from jaxinfer.text.checks import refuse
+from jaxinfer.text.grammar.schemas import one_of_as_any_of, relax, restate, rewrite
+from jaxinfer.text.parsing.parameters import resolve
 
 ANY_TEXT = "/(?s:.*)/"
 BLANKS = "BLANKS?"
@@ -33,6 +36,7 @@ class Lark:
     def __init__(self, param: str) -> None:
         self.param = param  # the field to blame
         self.literals: list[str] = []
+        self.unenforced: list[str] = []  # keywords of schemas that were left out
         self._rules: dict[tuple[str, str], str] = {}
         self._others: list[dict[str, str]] = []
 
@@ -64,7 +68,17 @@ class Lark:
     def regex(self, pattern: str) -> str:
         return f"/{regex_to_lark(pattern, 'd')}/" if pattern else '""'
 
-    def json(self, schema: Mapping[str, Any]) -> str:
+    def json(self, schema: Mapping[str, Any], strict: bool) -> str:
+        """Unless `strict`, what cannot be enforced is left out and noted."""
+        schema = rewrite(schema, partial(restate, resolve=partial(resolve, schema)))
+        if not strict:
+            schema = rewrite(schema, partial(relax, note=self.unenforced.append))
+            looser = rewrite(schema, one_of_as_any_of)  # oneOf works only where its options plainly exclude each other
+            if looser != schema and "oneOf" in LLMatcher.validate_grammar(
+                json.dumps({"grammars": [{"json_schema": schema}]})
+            ):
+                schema = looser
+                self.unenforced.append("oneOf")
         try:
             guided = {**_close_narrow_ranges(dict(schema)), "x-guidance": {"whitespace_pattern": _BLANKS}}
             return self.rule(f"%json {json.dumps(guided, allow_nan=False)}")

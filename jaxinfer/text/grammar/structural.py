@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxinfer.text.checks import brief, expect, optional, refuse
-from jaxinfer.text.grammar.calls import xml_parameters
-from jaxinfer.text.grammar.demand import read_schema
 from jaxinfer.text.grammar.lark import ANY_TEXT, BLANKS, Lark, either
+from jaxinfer.text.grammar.output_format import read_schema
+from jaxinfer.text.grammar.parameters import Parameters
+from jaxinfer.text.parsing.formats import XML_PARAMETERS
 
 Node = Mapping[str, Any]
 
@@ -28,8 +29,8 @@ _KEYS = {
 class Structure:
     """Each method also takes, and matches, what follows its nodes: a string, "" at the end, or None if it varies."""
 
-    def __init__(self, lark: Lark) -> None:
-        self._lark = lark
+    def __init__(self, lark: Lark, strict: bool) -> None:
+        self._lark, self._strict = lark, strict
 
     def chain(self, nodes: list[Any], follow: str | None) -> str:
         items = [item for node in nodes for item in self._flatten(node)]
@@ -67,9 +68,11 @@ class Structure:
         if kind == "grammar":
             return f"{lark.gbnf(self._field(node, 'grammar'))} {after}"
         if kind == "json_schema":
-            return f"{lark.json(read_schema(node.get('json_schema'), lark.param))} {after}"
+            return f"{lark.json(read_schema(node.get('json_schema'), lark.param), self._strict)} {after}"
         if kind == "qwen_xml_parameter":
-            parameters = xml_parameters(lark, read_schema(node.get("json_schema"), lark.param))
+            parameters = Parameters(
+                lark, XML_PARAMETERS, read_schema(node.get("json_schema"), lark.param), self._strict
+            ).grammar()
             return f"{parameters} {BLANKS} {lark.literal((follow or '').lstrip())}"
         if kind == "any_text":
             return self._free_text(follow)

@@ -1,36 +1,22 @@
-"""Reading and writing tool calls by the steps of a `CallSyntax`."""
+"""Reading and writing tool calls by the parts of a `CallSyntax`."""
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from jaxinfer.text.checks import parse_json
-from jaxinfer.text.parsing.formats import (
-    CALL_ID,
-    NAME_CHARACTER,
-    PARAMETER,
-    PARAMETER_END,
-    CallSyntax,
-    Slot,
-    ToolFormat,
-)
-from jaxinfer.text.parsing.markers import Markers
+from jaxinfer.text.parsing.formats import CALL_ID, NAME_CHARACTER, CallPart, CallSyntax, ToolFormat
+from jaxinfer.text.parsing.output import Output
+from jaxinfer.text.parsing.parameters import ParameterReader, Schema, write_parameters
 from jaxinfer.text.parsing.reader import Malformed, Parse, Reader
-
-Schema = Mapping[str, Any]
+from jaxinfer.text.parsing.values import copy_json, dumps, read_json
 
 GAP = r"[ \t\r\n]*"
-_NAME = re.compile(NAME_CHARACTER + "*")
-_KEY = re.compile(r"[^<>\n]*")
-_VALUE_END = Markers([PARAMETER_END])
-_PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
-
-
-class Call(NamedTuple):
-    name: str
-    arguments: str  # JSON
+ARGUMENTS_KEYS = ("arguments", "parameters")
+_CLOSING_BREAK = re.compile(r"(?<=[>\]])(?=<[^\]])")
+_ID = re.compile(NAME_CHARACTER + "*")
 
 
 @dataclass(frozen=True)
@@ -42,6 +28,49 @@ class Tools:
     parallel: bool = True
     strict: frozenset[str] = frozenset()  # functions that may be called only in the spellings that a grammar watches
     needs_marker: bool = False  # the answer is constrained, and may look like a call
+    constrained: bool = False  # a grammar watches the calls
+
+
+class Draft:
+    """A call that is being read.
+
+    One that a grammar watches cannot turn out malformed, so it goes out as it comes. Any other waits until it is whole.
+    """
+
+    def __init__(self, output: Output) -> None:
+        self.name: Any = None
+        self.streaming = False
+        self._output = output
+        self._arguments: list[str] = []
+
+    def stream(self) -> None:
+        self.streaming = True
+        self._output.begin_call(self.name)
+
+    def write(self, arguments: str) -> None:
+        self._arguments.append(arguments)
+        if self.streaming:
+            self._output.write_arguments(arguments)
+
+    def finish(self) -> None:
+        if not self.streaming:
+            arguments = self._checked_arguments()
+            self._output.begin_call(self.name)
+            self._output.write_arguments(arguments)
+        elif not self._arguments:
+            self.write("{}")
+        self._output.end_call()
+
+    def _checked_arguments(self) -> str:
+        try:
+            arguments = parse_json("".join(self._arguments) or "null")
+            if isinstance(arguments, str):  # some models write them as the wire has them
+                arguments = parse_json(arguments)
+            if not (isinstance(self.name, str) and self.name.encode() and isinstance(arguments, dict | None)):
+                raise Malformed
+        except ValueError:
+            raise Malformed from None
+        return dumps(arguments or {})
 
 
 def bare_head(syntax: CallSyntax) -> str:
@@ -49,143 +78,155 @@ def bare_head(syntax: CallSyntax) -> str:
     return f'{GAP}{re.escape(syntax.opening)}{GAP}\\{{{GAP}(?:"type"{GAP}:{GAP}"function"{GAP},{GAP})?'
 
 
-def read_calls(reader: Reader, tools: Tools, bare: bool, emit: Callable[[Call], None]) -> Parse[None]:
-    """Read the run of calls that follows a marker. On `Malformed`, the reader's recording is what was not a call."""
-    yield from reader.blanks()
-    for syntax in sorted(tools.format.syntaxes, key=lambda syntax: not syntax.opening):
-        if not syntax.opening or (yield from reader.accept(syntax.opening)):
-            break
-    else:
-        raise Malformed
-    separator = syntax.separator.strip()
-    watched = not (bare and tools.strict)
-    while True:
-        call = yield from _read_call(reader, syntax, tools.schemas)
-        watched = watched or _is_watched(reader.recording, syntax, tools)
-        if not watched or (bare and call.name not in tools.schemas):
-            raise Malformed
-        if syntax.opening:  # in a JSON list, only what follows an item shows that it is whole
-            yield from reader.blanks()
-            if not (yield from reader.peek(separator, syntax.closing)):
+class CallReader:
+    """Reads the run of calls that follows `marker`. With none, text is a call only if it names an offered tool."""
+
+    def __init__(self, reader: Reader, tools: Tools, output: Output, marker: str) -> None:
+        self._reader, self._tools, self._output = reader, tools, output
+        self._bare, self._unspent_marker = not marker, marker
+        self._watched = bool(marker)  # by the grammar, if there is one
+        self._draft = Draft(output)
+
+    def read(self) -> Parse[str]:
+        """Returns all that it read which turned out not to be a call."""
+        self._reader.record()
+        try:
+            yield from self._read_run()
+        except Malformed:
+            if not self._draft.streaming:
+                return self._unspent_marker + self._reader.recorded()
+            self._output.end_call(whole=False)
+        self._reader.recorded()
+        return ""
+
+    def _read_run(self) -> Parse[None]:
+        reader = self._reader
+        syntax = yield from self._read_opening()
+        separator = syntax.separator.strip()
+        while True:
+            yield from self._read_call(syntax)
+            if self._bare and not self._may_go_bare(syntax):
                 raise Malformed
-        emit(call)
-        if syntax.marker_each:
+            is_item = syntax.opening.strip() == "["  # in a list, only what follows an item shows that it is whole
+            if is_item and not self._draft.streaming and not (yield from reader.peek_word(separator, "]")):
+                raise Malformed
+            self._draft.finish()
+            self._draft, self._unspent_marker = Draft(self._output), ""
+            reader.record()
+            if (yield from self._read_closing(syntax)):
+                return
+            if (separator and not (yield from reader.accept_word(separator))) or syntax.marker_each:
+                return
+            reader.record()
+
+    def _read_closing(self, syntax: CallSyntax) -> Parse[bool]:
+        """As much of it as the model writes: its last tag may be one that ends the turn."""
+        closed = False
+        for word in _CLOSING_BREAK.sub(" ", syntax.closing).split():
+            if not (yield from self._reader.accept_word(word)):
+                break
+            closed = True
+        return closed
+
+    def _read_opening(self) -> Parse[CallSyntax]:
+        for syntax in sorted(self._tools.format.syntaxes, key=lambda syntax: not syntax.opening):
+            if not syntax.opening or (yield from self._reader.peek_word(syntax.opening.split()[0])):
+                yield from self._reader.expect(syntax.opening)
+                return syntax
+        raise Malformed
+
+    def _may_go_bare(self, syntax: CallSyntax) -> bool:
+        offered = isinstance(self._draft.name, str) and self._draft.name in self._tools.schemas
+        return offered and (not self._tools.strict or self._is_watched(syntax))
+
+    def _is_watched(self, syntax: CallSyntax) -> bool:
+        """A run with no marker is, if its first call starts in one of the ways that the grammar knows."""
+        if not self._watched:
+            names = "|".join(map(re.escape, self._tools.schemas))
+            head = f'{bare_head(syntax)}(?:"name"{GAP}:{GAP}"(?:{names})"|"(?:arguments|parameters)"{GAP}:)'
+            head = f"{GAP}(?:{names})[ \\t\\r\\n]" if syntax.call[0] is CallPart.NAME else head
+            self._watched = re.match(head, self._reader.recording) is not None
+        return self._watched
+
+    def _start_arguments(self, syntax: CallSyntax) -> None:
+        draft, schemas = self._draft, self._tools.schemas
+        if not self._tools.constrained or not self._is_watched(syntax):
             return
-        reader.record()
-        yield from reader.blanks()
-        if syntax.closing and (yield from reader.accept(syntax.closing)):
-            return
-        if separator and not (yield from reader.accept(separator)):
-            return
-        reader.record()
+        if draft.name is None and len(schemas) == 1:  # the name comes last, but can be no other
+            [draft.name] = schemas
+        if isinstance(draft.name, str) and draft.name in schemas:
+            draft.stream()
+
+    def _read_call(self, syntax: CallSyntax) -> Parse[None]:
+        reader, draft = self._reader, self._draft
+        for part, following in zip(syntax.call, (*syntax.call[1:], None), strict=True):
+            yield from reader.blanks()
+            next_word = "".join(following.split()[:1]) if isinstance(following, str) else ""
+            if isinstance(part, str):
+                yield from reader.expect(part)
+            elif part is CallPart.OBJECT:
+                yield from self._read_object(syntax)
+            elif part is CallPart.NAME:
+                draft.name = yield from reader.run(_word_before(next_word[:1]))
+            elif part is CallPart.SERIAL:
+                yield from reader.run(_word_before(next_word[:1]))
+            elif part is CallPart.ARGUMENTS:
+                if (yield from reader.peek("{")):
+                    self._start_arguments(syntax)
+                    yield from copy_json(reader, draft.write)
+                elif following is None:  # only a later marker shows that a call without them was not simply cut off
+                    raise Malformed
+            elif part is CallPart.PARAMETERS:
+                self._start_arguments(syntax)
+                schema = self._tools.schemas.get(draft.name, {})
+                yield from ParameterReader(reader, syntax.parameters, schema).copy(next_word, draft.write)
+            elif (yield from reader.accept(CALL_ID)):
+                yield from reader.run(_ID)
+
+    def _read_object(self, syntax: CallSyntax) -> Parse[None]:
+        """Member by member, so that the arguments can go out once the name is known."""
+        reader, draft, has_arguments = self._reader, self._draft, False
+        yield from reader.expect("{")
+        while True:
+            if not (yield from reader.peek_word('"')):
+                raise Malformed
+            key = yield from read_json(reader)
+            yield from reader.expect(":")
+            if syntax.name_key is None or key in (syntax.arguments_key, *ARGUMENTS_KEYS):
+                if has_arguments:
+                    raise Malformed
+                draft.name, has_arguments = key if syntax.name_key is None else draft.name, True
+                self._start_arguments(syntax)
+                yield from copy_json(reader, draft.write)
+            else:
+                value = yield from read_json(reader)
+                draft.name = value if key == syntax.name_key else draft.name
+            if not (yield from reader.accept_word(",")):
+                yield from reader.expect("}")
+                return
 
 
-def _is_watched(text: str, syntax: CallSyntax, tools: Tools) -> bool:
-    head = re.match(f'{bare_head(syntax)}(?:"name"{GAP}:{GAP}"([^"]*)"|"(?:arguments|parameters)"{GAP}:)', text)
-    return head is not None and (head[1] is None or head[1] in tools.schemas)
-
-
-def _read_call(reader: Reader, syntax: CallSyntax, schemas: Mapping[str, Schema]) -> Parse[Call]:
-    name: Any = None
-    arguments: Any = None
-    for step in syntax.call:
-        yield from reader.blanks()
-        if isinstance(step, str):
-            yield from reader.expect(step)
-        elif step is Slot.OBJECT:
-            found = yield from reader.json_object()
-            name, arguments = found.get("name"), found.get("arguments", found.get("parameters"))
-        elif step is Slot.NAME:
-            name = yield from reader.run(_NAME)
-        elif step is Slot.ARGUMENTS:
-            arguments = yield from _read_arguments(reader, last=step is syntax.call[-1])
-        elif step is Slot.PARAMETERS:
-            arguments = yield from _read_parameters(reader, schemas.get(name, {}))
-        elif (yield from reader.accept(CALL_ID)):
-            yield from reader.run(_NAME)
-    return make_call(name, arguments)
-
-
-def _read_arguments(reader: Reader, last: bool) -> Parse[dict[str, Any] | None]:
-    """They may be missing, where a later marker shows that the call was not simply cut off."""
-    if last or (yield from reader.peek("{")):
-        return (yield from reader.json_object())
-    return None
-
-
-def _read_parameters(reader: Reader, schema: Schema) -> Parse[dict[str, Any]]:
-    arguments = {}
-    while (yield from reader.accept(PARAMETER)):
-        key = yield from reader.run(_KEY)
-        yield from reader.expect(">")
-        text = (yield from reader.text_before(_VALUE_END)).removeprefix("\n").removesuffix("\n")
-        arguments[key] = _parameter_value(text, parameter_types(schema, key))
-        yield from reader.blanks()
-    return arguments
-
-
-def parameter_types(schema: Schema, key: str) -> set[str]:
-    """The JSON types that a function's schema names for one parameter."""
-    properties = schema.get("properties")
-    entry = properties.get(key) if isinstance(properties, Mapping) else None
-    options = entry.get("anyOf") if isinstance(entry, Mapping) else None
-    types = set()
-    for option in options if isinstance(options, list) else [entry]:
-        declared = resolve(schema, option).get("type")
-        types |= {str(kind) for kind in (declared if isinstance(declared, list) else [declared])}
-    return types
-
-
-def resolve(root: Schema, schema: Any) -> Schema:
-    """Follow a `$ref` within `root`, once."""
-    if isinstance(schema, Mapping) and str(schema.get("$ref")).startswith("#/"):
-        path, schema = schema["$ref"].split("/")[1:], root
-        for key in path:
-            schema = schema.get(key) if isinstance(schema, Mapping) else None
-    return schema if isinstance(schema, Mapping) else {}
-
-
-def _parameter_value(text: str, types: set[str]) -> Any:
-    if types == {"string"} or (types == {"string", "null"} and text not in ("null", "None")):
-        return text
-    try:
-        return _PYTHON_CONSTANTS[text.strip()] if text.strip() in _PYTHON_CONSTANTS else parse_json(text)
-    except ValueError:
-        return text
-
-
-def make_call(name: Any, arguments: Any) -> Call:
-    try:
-        if isinstance(arguments, str):  # some models write them as the wire has them
-            arguments = parse_json(arguments)
-        if not isinstance(name, str) or not name or not isinstance(arguments, dict | None):
-            raise Malformed
-        text = json.dumps(arguments or {}, ensure_ascii=False, allow_nan=False)
-        name.encode()
-    except (ValueError, RecursionError):
-        raise Malformed from None
-    return Call(name, text.encode(errors="backslashreplace").decode())  # a lone surrogate stays a JSON escape
+def _word_before(character: str) -> re.Pattern[str]:
+    return re.compile(NAME_CHARACTER.removesuffix("]") + re.escape(character) + "]*")
 
 
 def write_calls(syntax: CallSyntax, calls: Sequence[tuple[str, Any]]) -> str:
     """(name, arguments) pairs as a model would write them, for chat templates that cannot."""
 
-    def dumps(value: Any) -> str:
-        return json.dumps(value, ensure_ascii=False)
-
-    def write(name: str, arguments: Any) -> str:
-        pairs = arguments.items() if isinstance(arguments, Mapping) else ()
-        slots = {
-            Slot.OBJECT: dumps({"name": name, syntax.arguments_key: arguments}),
-            Slot.NAME: name,
-            Slot.ARGUMENTS: dumps(arguments),
-            Slot.ID: "",
-            Slot.PARAMETERS: "".join(
-                f"\n{PARAMETER}{key}>\n{value if isinstance(value, str) else dumps(value)}\n{PARAMETER_END}"
-                for key, value in pairs
-            ),
+    def write(place: int, name: str, arguments: Any) -> str:
+        members = {syntax.name_key: name, syntax.arguments_key: arguments} if syntax.name_key else {name: arguments}
+        written = {
+            CallPart.OBJECT: json.dumps(members, ensure_ascii=False),
+            CallPart.NAME: name,
+            CallPart.ARGUMENTS: json.dumps(arguments, ensure_ascii=False),
+            CallPart.ID: "",
+            CallPart.SERIAL: str(place),
         }
-        return "".join(step if isinstance(step, str) else slots[step] for step in syntax.call)
+        if CallPart.PARAMETERS in syntax.call:
+            named = arguments if isinstance(arguments, Mapping) else {"arguments": arguments}
+            written[CallPart.PARAMETERS] = write_parameters(syntax.parameters, named)
+        return "".join(part if isinstance(part, str) else written[part] for part in syntax.call)
 
     separator = syntax.separator + (syntax.markers[0] if syntax.marker_each else "")
-    return syntax.markers[0] + syntax.opening + separator.join(write(*call) for call in calls) + syntax.closing
+    run = separator.join(write(place, *call) for place, call in enumerate(calls))
+    return syntax.markers[0] + syntax.opening + run + syntax.closing

@@ -1,5 +1,6 @@
 """How models mark their reasoning and write their tool calls. The parsers and the grammars both read these tables."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -51,14 +52,46 @@ REASONING_FORMATS: Mapping[str, ReasoningFormat] = {
 }
 
 
-class Slot(Enum):
+class CallPart(Enum):
     """A part of a call that varies."""
 
     OBJECT = auto()  # {"name": ..., "arguments": {...}}
     NAME = auto()
     ARGUMENTS = auto()  # a JSON object
     ID = auto()  # [CALL_ID] and an id, or nothing
-    PARAMETERS = auto()  # <parameter=KEY>VALUE</parameter>, for each argument
+    SERIAL = auto()  # the model's own number or id for the call
+    PARAMETERS = auto()  # the arguments one by one, in a `ParameterSyntax`
+
+
+KEY = "\0"  # where a parameter's end repeats its key
+
+
+@dataclass(frozen=True)
+class ParameterSyntax:
+    """An argument is: before, key, between, any word for its type, after_type, value, after."""
+
+    before: str
+    between: str
+    after: str
+    type_words: tuple[tuple[str, str], ...] = ()  # for each JSON type
+    after_type: str = ""
+    separator: str = ""
+    quote: str = ""  # around a string, where values are literals as in a program; otherwise a string is bare text
+    sorts_keys: bool = False  # they come in alphabetical order, not in their schema's
+    cdata: bool = False  # a bare string may be wrapped in <![CDATA[ ]]>
+
+    @property
+    def padding(self) -> str:
+        """The whitespace that comes before a value and is not part of it."""
+        opening = self.after_type or self.between
+        return opening[len(opening.rstrip()) :]
+
+    @property
+    def key_character(self) -> str:
+        return f"[^<>\\n{re.escape(self.between.lstrip()[0])}]"
+
+
+XML_PARAMETERS = ParameterSyntax("\n<parameter=", ">\n", "\n</parameter>")
 
 
 @dataclass(frozen=True)
@@ -66,13 +99,26 @@ class CallSyntax:
     """A run of calls is: marker, opening, call, then any number of (separator, call), then closing."""
 
     markers: tuple[str, ...]  # the first is the usual spelling
-    call: tuple[str | Slot, ...]
+    call: tuple[str | CallPart, ...]
     opening: str = ""
     separator: str = ""
     closing: str = ""
     marker_each: bool = False  # every call has the marker in front, not just the first
     bare: bool = False  # the marker may be left out at the start of the answer
+    name_key: str | None = "name"  # in an OBJECT; None where the name is itself the key of the arguments
     arguments_key: str = "arguments"
+    id_key: str | None = None
+    parameters: ParameterSyntax = XML_PARAMETERS
+
+    @property
+    def literals(self) -> list[str]:
+        fixed = [part for part in self.call if isinstance(part, str)]
+        if CallPart.ID in self.call:
+            fixed.append(CALL_ID)
+        if CallPart.PARAMETERS in self.call:
+            each = self.parameters
+            fixed += each.before, each.between, each.after_type, each.after, each.quote
+        return [text for text in (*self.markers, self.opening, *fixed, self.separator, self.closing) if text]
 
 
 @dataclass(frozen=True)
@@ -86,36 +132,53 @@ class ToolFormat:
         """All that the parser must be shown, even where special tokens are skipped."""
         if self.harmony:
             return HARMONY_TOKENS
-        parts = [part for syntax in self.syntaxes for part in (*syntax.markers, *syntax.call, syntax.closing)]
-        literals = [part if isinstance(part, str) else _SLOT_MARKERS.get(part, "") for part in parts]
-        return tuple(literal for literal in literals if literal)
+        return tuple(text for syntax in self.syntaxes for text in syntax.literals)
 
 
-CALL_ID, PARAMETER, PARAMETER_END = "[CALL_ID]", "<parameter=", "</parameter>"
-_SLOT_MARKERS = {Slot.ID: CALL_ID, Slot.PARAMETERS: PARAMETER + PARAMETER_END}
+CALL_ID = "[CALL_ID]"
 NAME_CHARACTER = r'[^\s<>\[\]{}"`]'  # a function's name ends at anything else
 
-_HERMES = CallSyntax(("<tool_call>",), ("\n", Slot.OBJECT, "\n</tool_call>"), separator="\n", marker_each=True)
-_JSON_LIST = CallSyntax(("[TOOL_CALLS]",), (Slot.OBJECT,), opening="[", separator=", ", closing="]")
-_MISTRAL_ARGS = CallSyntax(("[TOOL_CALLS]",), (Slot.NAME, Slot.ID, "[ARGS]", Slot.ARGUMENTS), marker_each=True)
-_LLAMA3 = CallSyntax(("<|python_tag|>",), (Slot.OBJECT,), separator="; ", bare=True, arguments_key="parameters")
+_HERMES = CallSyntax(("<tool_call>",), ("\n", CallPart.OBJECT, "\n</tool_call>"), separator="\n", marker_each=True)
+_JSON_LIST = CallSyntax(("[TOOL_CALLS]",), (CallPart.OBJECT,), opening="[", separator=", ", closing="]")
+_MISTRAL_ARGS = CallSyntax(
+    ("[TOOL_CALLS]",), (CallPart.NAME, CallPart.ID, "[ARGS]", CallPart.ARGUMENTS), marker_each=True
+)
+_LLAMA3 = CallSyntax(("<|python_tag|>",), (CallPart.OBJECT,), separator="; ", bare=True, arguments_key="parameters")
 _BEGIN, _SEP, _END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
 _DEEPSEEK_V31 = CallSyntax(
-    ("<｜tool▁calls▁begin｜>",), (_BEGIN, Slot.NAME, _SEP, Slot.ARGUMENTS, _END), closing="<｜tool▁calls▁end｜>"
+    ("<｜tool▁calls▁begin｜>",), (_BEGIN, CallPart.NAME, _SEP, CallPart.ARGUMENTS, _END), closing="<｜tool▁calls▁end｜>"
 )
-_DEEPSEEK_V3_CALL = (f"{_BEGIN}function{_SEP}", Slot.NAME, "\n```json\n", Slot.ARGUMENTS, "\n```", _END)
-_QWEN_XML_CALL = ("\n<function=", Slot.NAME, ">", Slot.PARAMETERS, "\n</function>\n</tool_call>")
-_HARMONY_CALL = ("commentary to=functions.", Slot.NAME, f" {CONSTRAIN}json{MESSAGE}", Slot.ARGUMENTS)
+_DEEPSEEK_V3_CALL = (f"{_BEGIN}function{_SEP}", CallPart.NAME, "\n```json\n", CallPart.ARGUMENTS, "\n```", _END)
+_QWEN_XML_CALL = ("\n<function=", CallPart.NAME, ">", CallPart.PARAMETERS, "\n</function>\n</tool_call>")
+_PYTHONIC = CallSyntax(
+    ("<|tool_call_start|>",),
+    (CallPart.NAME, "(", CallPart.PARAMETERS, ")"),
+    opening="[",
+    separator=", ",
+    closing="]<|tool_call_end|>",
+    parameters=ParameterSyntax("", "=", "", separator=", ", quote="'"),
+)
+_KEYWORDS = replace(_PYTHONIC.parameters, quote='"')
+_OLMO3 = CallSyntax(
+    ("<function_calls>",), _PYTHONIC.call, separator="\n", closing="</function_calls>", parameters=_KEYWORDS
+)
+_LLAMA4 = replace(_LLAMA3, markers=("<|python_start|>",), separator="")
+_LLAMA4_PAST = replace(_LLAMA4, opening="<|python_end|>")  # as its template shows a call
+_LLAMA4_PYTHONIC = replace(_PYTHONIC, markers=_LLAMA4.markers, closing="]", bare=True, parameters=_KEYWORDS)
+_HARMONY_CALL = ("commentary to=functions.", CallPart.NAME, f" {CONSTRAIN}json{MESSAGE}", CallPart.ARGUMENTS)
 
 TOOL_FORMATS: Mapping[str, ToolFormat] = {
     "hermes": ToolFormat((_HERMES,)),
     "qwen": ToolFormat((_HERMES,)),
     "llama3": ToolFormat((_LLAMA3,)),
+    "llama4": ToolFormat((_LLAMA4, _LLAMA4_PAST, _LLAMA4_PYTHONIC)),
     "mistral": ToolFormat((_JSON_LIST, _MISTRAL_ARGS), short_ids=True),
     "granite": ToolFormat((replace(_JSON_LIST, markers=("<|tool_call|>", "<tool_call>"), bare=True),)),
     "deepseek-v3": ToolFormat((replace(_DEEPSEEK_V31, call=_DEEPSEEK_V3_CALL, separator="\n"),)),
     "deepseek-v31": ToolFormat((_DEEPSEEK_V31,)),
     "qwen3-coder": ToolFormat((replace(_HERMES, call=_QWEN_XML_CALL),)),
+    "lfm2": ToolFormat((_PYTHONIC,)),
+    "olmo3": ToolFormat((_OLMO3,)),
     "gpt-oss": ToolFormat((CallSyntax((CHANNEL,), _HARMONY_CALL),), harmony=True),
 }
 
@@ -124,7 +187,7 @@ _REASONING_SIGNS = (
     ("gpt-oss", CHANNEL, MESSAGE),
     ("gemma4", "<|channel>thought"),
     ("granite", "Here is my thought process"),
-    ("granite-3.3", "<think>", "<response>"),
+    ("granite-3.3", "<think>", "<response>", "<|tool_call|>"),
     ("glm45", "</think>", "[gMASK]"),
     ("qwen3", "</think>", "enable_thinking"),
     ("deepseek-v3", "</think>", "<｜Assistant｜>", "thinking"),
@@ -139,9 +202,13 @@ _TOOL_SIGNS = (
     ("deepseek-v3", "<｜tool▁calls▁begin｜>", "```json"),
     ("deepseek-v31", "<｜tool▁calls▁begin｜>"),
     ("mistral", "[TOOL_CALLS]"),
+    ("lfm2", "<|tool_call_start|>"),
+    ("lfm2", "<|tool_list_start|>"),
+    ("olmo3", "<function_calls>", "<functions>"),
     ("qwen3-coder", "<function=", "<parameter="),
     ("granite", "<|tool_call|>"),
     ("hermes", "<tool_call>"),
+    ("llama4", "<|header_start|>", "ipython"),
     ("llama3", "<|python_tag|>"),
     ("llama3", "<|start_header_id|>", "ipython"),
 )
@@ -159,7 +226,12 @@ def reasoning_format(name: str, template: str, has_token: Callable[[str], bool])
 def tool_format(name: str, template: str, has_token: Callable[[str], bool]) -> ToolFormat | None:
     """`template` is empty if it ignores tools: they are then described in the system message, in Hermes's format."""
     if name == "auto":
-        by_token = (("gpt-oss", CHANNEL), ("granite", "<|tool_call|>"), ("mistral", "[TOOL_CALLS]"))
+        by_token = (
+            ("gpt-oss", CHANNEL),
+            ("granite", "<|tool_call|>"),
+            ("mistral", "[TOOL_CALLS]"),
+            ("lfm2", "<|tool_call_start|>"),
+        )
         guesses = (name for name, text in by_token if template and has_token(text))
         name = _by_signs(_TOOL_SIGNS, template) or next(guesses, "hermes")
     found = _named(name, TOOL_FORMATS, "tool_call_parser")

@@ -2,11 +2,12 @@
 
 import re
 
-from jaxinfer.text.parsing.calls import make_call
+from jaxinfer.text.parsing.calls import Draft
 from jaxinfer.text.parsing.formats import CHANNEL, END, HARMONY_STOPS, MESSAGE, NAME_CHARACTER, START
 from jaxinfer.text.parsing.markers import Markers
 from jaxinfer.text.parsing.reader import Malformed, Parse
 from jaxinfer.text.parsing.reply import Parsing, Phase, ReplyParser
+from jaxinfer.text.parsing.values import copy_json
 
 _HEADER_STARTS = (START, CHANNEL, "to=")
 _HEADER_END, _BODY_END = Markers([MESSAGE]), Markers([END, *HARMONY_STOPS])
@@ -49,36 +50,47 @@ class HarmonyParser(ReplyParser):
         analysis = _ANALYSIS.search(header)
         self.phase = Phase.REASONING if analysis else Phase.ANSWER
         if plain or not self._separates:
-            self._content.write(spelled)
+            self._content.write(self._reader.visible(spelled))
         if analysis and self._separates:
+            if self.content:
+                self.output.settle()
             self._reasoning.write("\n" if self.reasoned else "")
-            end = yield from self._reader.until(_BODY_END, self._reasoning.write)
+            end = yield from self._reader.until(_BODY_END, self._visibly(self._reasoning.write))
         else:
-            end = yield from self._reader.until(_BODY_END, self._content.write)
+            end = yield from self._reader.until(_BODY_END, self._visibly(self._content.write))
         if end and not self._separates:
-            self._content.write(end)
+            self._content.write(self._reader.visible(end))
+        elif end and not analysis:
+            self._content.separate()
         if end and analysis:
             if not self.reasoned and self._separates:
                 self._content.trim()
             self.phase, self.reasoned = Phase.ANSWER, self._reader.offset
 
     def _read_call(self, recipient: re.Match[str], spelled: str) -> Parse[None]:
-        name, tools = recipient[1], self._parsing.tools
-        parts: list[str] = []
-        self._reader.record()
+        reader, tools, draft = self._reader, self._parsing.tools, Draft(self.output)
+        draft.name = recipient[1]
+        watched = recipient[0].startswith("to=functions.")  # by the grammar, if there is one
+        rest: list[str] = []
+        reader.record()
         try:
-            yield from self._reader.blanks()
             # The body is read as JSON, not up to a marker, since its strings may spell markers.
-            arguments = (yield from self._reader.json_object()) if (yield from self._reader.peek("{")) else None
-            end = yield from self._reader.until(_BODY_END, parts.append)
-            if not tools or "".join(parts).strip() or (arguments is None and not end and self._cut_short):
+            if has_arguments := (yield from reader.peek_word("{")):
+                if tools and tools.constrained and watched and draft.name in tools.schemas:
+                    draft.stream()
+                yield from copy_json(reader, draft.write)
+            end = yield from reader.until(_BODY_END, rest.append)
+            if not tools or "".join(rest).strip() or (not has_arguments and not end and self._cut_short):
                 raise Malformed
-            if name in tools.strict and not recipient[0].startswith("to=functions."):  # no grammar was in force
+            if draft.name in tools.strict and not watched:
                 raise Malformed
-            self._add_call(tools, make_call(name, arguments))
-            self._reader.recorded()
+            draft.finish()
         except Malformed:
-            self._content.write(spelled + self._reader.recorded())
+            if draft.streaming:
+                self.output.end_call(whole=False)
+            else:
+                self._write_broken_call(spelled + reader.recording)
+        reader.recorded()
 
 
 def reply_parser(parsing: Parsing) -> ReplyParser:

@@ -51,42 +51,24 @@ class StopFinder:
         return held
 
 
-class Eraser:
-    """Passes text on without the markers."""
-
-    def __init__(self, markers: Iterable[str], write: Write) -> None:
-        self._markers, self._write = Markers(markers), write
-        self._held = ""
-
-    def write(self, new: str) -> None:
-        text, start = self._held + new, 0
-        while True:
-            place, marker = self._markers.find(text, start)
-            self._write(text[start:place])
-            if marker is None:
-                self._held = text[place:]
-                return
-            start = place + len(marker)
-
-    def flush(self) -> None:
-        self._write(self._held)
-        self._held = ""
-
-
 class Trimmer:
     """Passes text on, holding back its trailing whitespace until it is known whether that is wanted."""
 
     def __init__(self, write: Write, trim_start: bool) -> None:
         self._write, self._trim_start = write, trim_start
         self._blanks: list[str] = []
+        self._written = False
+        self._gap = ""  # stands for the whitespace that is being trimmed
 
     def write(self, text: str) -> None:
         if self._trim_start:
             text = text.lstrip()
             self._trim_start = not text
+            text = self._gap + text if text else ""
         if body := text.rstrip():
             self.flush()
             self._write(body)
+            self._written = True
         if len(body) < len(text):
             self._blanks.append(text[len(body) :])
 
@@ -99,3 +81,8 @@ class Trimmer:
         """Drop the whitespace on both sides of this point."""
         self._blanks.clear()
         self._trim_start = True
+
+    def separate(self) -> None:
+        """The same, but with a line break for it if there is text on both sides."""
+        self.trim()
+        self._gap = "\n" if self._written else ""

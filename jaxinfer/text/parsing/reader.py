@@ -5,18 +5,15 @@ So the outcome cannot depend on how the text was cut, and no character is read m
 """
 
 import re
-from collections.abc import Generator
-from typing import Any, TypeVar
+from collections.abc import Generator, Sequence
+from typing import TypeVar
 
-from jaxinfer.text.checks import parse_json
 from jaxinfer.text.parsing.markers import Markers, Write
 
 T = TypeVar("T")
 Parse = Generator[None, None, T]
 
 _BLANKS = re.compile(r"\s*")
-_STRING_BODY = re.compile(r'[^"\\\x00-\x1f]*')
-_BETWEEN_BRACKETS = re.compile(r"[\s,:+\-.0-9Eaeflnrstu]*")  # punctuation, numbers, true, false and null
 
 
 class Malformed(Exception):
@@ -24,11 +21,37 @@ class Malformed(Exception):
 
 
 class Reader:
-    def __init__(self) -> None:
+    """The `special` spellings are part of a marker only where `note_token` says that the model wrote that token."""
+
+    def __init__(self, special: Sequence[str] = ()) -> None:
         self._text, self._place = "", 0
         self._fed = 0
         self._tape: list[str] | None = None
+        self._special = special
+        self._tokens: set[tuple[int, str]] = set()  # the offset and spelling of each special token
+        self._hidden: set[int] = set()  # the offsets of the characters that `visible` leaves out
+        self._hidden_end = 0
+        self.hides = True
         self.ended = False
+
+    def note_token(self, end: int, spelling: str, hidden: bool) -> None:
+        """The text that ends at the offset `end`, which may not have been fed yet, is a special token."""
+        self._tokens.add((end - len(spelling), spelling))
+        if hidden:
+            self._hidden.update(range(end - len(spelling), end))
+            self._hidden_end = end
+
+    def visible(self, text: str) -> str:
+        """The text that has just been read, without its hidden tokens."""
+        start = self.offset - len(text)
+        if start >= self._hidden_end or not self.hides:
+            return text
+        return "".join(character for offset, character in enumerate(text, start) if offset not in self._hidden)
+
+    def _is_marker(self, text: str, place: int) -> bool:
+        start = self._fed - len(self._text) + place
+        inside = (spelling for spelling in self._special if spelling in text)
+        return all((start + text.index(spelling), spelling) in self._tokens for spelling in inside)
 
     def feed(self, text: str) -> None:
         self._text, self._place = self.unread + text, 0
@@ -71,7 +94,7 @@ class Reader:
         while True:
             for option in options:
                 if self._text.startswith(option, self._place):
-                    return option
+                    return option if self._is_marker(option, self._place) else None
             head = self._text[self._place : self._place + max(map(len, options), default=0)]
             if self.ended or not any(option.startswith(head) for option in options):
                 return None
@@ -82,23 +105,35 @@ class Reader:
             self.take(len(option))
         return option
 
+    def peek_word(self, *options: str) -> Parse[str | None]:
+        """Read any whitespace first."""
+        yield from self.blanks()
+        return (yield from self.peek(*options))
+
+    def accept_word(self, word: str) -> Parse[str | None]:
+        yield from self.blanks()
+        return (yield from self.accept(word))
+
     def expect(self, literal: str) -> Parse[None]:
         """Read `literal`. Any whitespace, or none, may come before it and stand for its own."""
         for word in literal.split():
-            yield from self.blanks()
-            if not (yield from self.accept(word)):
+            if not (yield from self.accept_word(word)):
                 raise Malformed
 
-    def run(self, characters: re.Pattern[str]) -> Parse[str]:
-        """Read all that matches a pattern of the form `[...]*`."""
-        parts = []
+    def copy(self, characters: re.Pattern[str], write: Write) -> Parse[None]:
+        """Hand all that matches a pattern of the form `[...]*` to `write`, as it comes."""
         while True:
             match = characters.match(self._text, self._place)
             assert match
-            parts.append(self.take(match.end() - self._place))
+            write(self.take(match.end() - self._place))
             if self._place < len(self._text) or self.ended:
-                return "".join(parts)
+                return
             yield
+
+    def run(self, characters: re.Pattern[str]) -> Parse[str]:
+        parts: list[str] = []
+        yield from self.copy(characters, parts.append)
+        return "".join(parts)
 
     def blanks(self) -> Parse[str]:
         return self.run(_BLANKS)
@@ -113,6 +148,8 @@ class Reader:
         """Hand the text before the next marker to `write` as it comes, and read that marker. None at the end."""
         while True:
             place, marker = markers.find(self._text, self._place)
+            while marker and not self._is_marker(marker, place):
+                place, marker = markers.find(self._text, place + 1)
             if marker is None and self.ended:
                 place = len(self._text)
             if place > self._place:
@@ -126,34 +163,3 @@ class Reader:
         if not (yield from self.until(markers, parts.append)):
             raise Malformed
         return "".join(parts)
-
-    def json_object(self) -> Parse[dict[str, Any]]:
-        """Gives up at the first character that JSON cannot hold, so that a marker after a broken call is still seen."""
-        yield from self.expect("{")
-        parts, depth = ["{"], 1
-        while depth:
-            parts.append((yield from self.run(_BETWEEN_BRACKETS)))
-            character = yield from self.character()
-            if character not in ('"', "{", "[", "]", "}"):
-                raise Malformed
-            parts.append(self.take(1))
-            if character == '"':
-                yield from self._string_tail(parts)
-            else:
-                depth += 1 if character in "{[" else -1
-        try:
-            return parse_json("".join(parts))
-        except ValueError:
-            raise Malformed from None
-
-    def _string_tail(self, parts: list[str]) -> Parse[None]:
-        while True:
-            parts.append((yield from self.run(_STRING_BODY)))
-            character = yield from self.character()
-            if character not in ('"', "\\"):
-                raise Malformed
-            parts.append(self.take(1))
-            if character == '"':
-                return
-            yield from self.character()
-            parts.append(self.take(1))

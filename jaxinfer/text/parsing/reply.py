@@ -4,10 +4,11 @@ import re
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from jaxinfer.text.parsing.calls import GAP, Call, Tools, read_calls
+from jaxinfer.text.parsing.calls import GAP, CallReader, Tools
 from jaxinfer.text.parsing.formats import END, MESSAGE, ReasoningFormat
-from jaxinfer.text.parsing.markers import Eraser, Markers, Trimmer
-from jaxinfer.text.parsing.reader import Malformed, Parse, Reader
+from jaxinfer.text.parsing.markers import Markers, Write
+from jaxinfer.text.parsing.output import Output
+from jaxinfer.text.parsing.reader import Parse, Reader
 
 
 class Phase(Enum):
@@ -24,7 +25,8 @@ class Parsing:
     tools: Tools | None = None
     turn: str = ""  # the end of the prompt: what opens the assistant's turn, and any prefix of its answer
     separate: bool = True  # False leaves the reasoning and its markers in the content
-    erased: tuple[str, ...] = ()  # markers that are special tokens to be skipped, wherever they mark nothing
+    special: tuple[str, ...] = ()  # special tokens in markers; spelled with ordinary tokens, they are text
+    erased: tuple[str, ...] = ()  # special tokens in markers, to be skipped wherever they mark nothing
     trim: bool = False  # take the whitespace off both ends of the content
 
     def opening(self) -> tuple[Phase, bool]:
@@ -45,44 +47,43 @@ class Parsing:
 
 
 class ReplyParser:
-    """Appends to `content`, `reasoning` and `calls` whatever is certain so far. The caller may empty those lists."""
+    """Appends to `output` whatever is certain so far. The caller may empty its lists."""
 
     def __init__(self, parsing: Parsing) -> None:
-        self.content: list[str] = []
-        self.reasoning: list[str] = []
-        self.calls: list[Call] = []
         self.phase, fresh = parsing.opening()
         self.reasoned = 0  # characters up to the end of the reasoning's end marker, once that has come
-        self._parsing, self._reader = parsing, Reader()
-        self._called = self._cut_short = False
-        self._erasers = [Eraser(parsing.erased, parts.append) for parts in (self.content, self.reasoning)]
-        write_content, write_reasoning = (
-            (eraser.write for eraser in self._erasers)
-            if parsing.erased
-            else (self.content.append, self.reasoning.append)
-        )
+        self._parsing, self._reader = parsing, Reader(parsing.special)
+        self._cut_short = False
         after_block = fresh and self.phase is Phase.ANSWER and parsing.separate
-        self._content = Trimmer(write_content, trim_start=parsing.trim or after_block)
-        self._reasoning = Trimmer(write_reasoning, trim_start=fresh)
-        self._steps = self._parse(fresh)
+        parallel, short_ids = (tools.parallel, tools.format.short_ids) if (tools := parsing.tools) else (True, False)
+        self.output = Output(parsing.trim or after_block, fresh, parallel, short_ids)
+        self.content, self.reasoning = self.output.content, self.output.reasoning
+        self._content, self._reasoning = self.output.content_writer, self.output.reasoning_writer
+        self._coroutine = self._parse(fresh)
 
     @property
     def undecided_text(self) -> str:
         """The tail that may be the start of a marker."""
         return self._reader.unread
 
+    def note_token(self, end: int, spelling: str) -> None:
+        """Say, before it is fed, that the text that ends after `end` characters is one special token."""
+        self._reader.note_token(end, spelling, hidden=spelling in self._parsing.erased)
+
     def feed(self, text: str) -> None:
         self._reader.feed(text)
-        next(self._steps, None)
+        next(self._coroutine, None)
 
     def finish(self, cut_short: bool) -> None:
         """`cut_short` says that the token limit, not the model, ended the turn."""
         self._reader.ended, self._cut_short = True, cut_short
-        next(self._steps, None)
+        next(self._coroutine, None)
         if not self._parsing.trim:
             self._content.flush()
-        for eraser in self._erasers:
-            eraser.flush()
+
+    def _visibly(self, write: Write) -> Write:
+        """For text that has just been read, and may hold special tokens that mark nothing."""
+        return (lambda text: write(self._reader.visible(text))) if self._parsing.erased else write
 
     def _parse(self, fresh: bool) -> Parse[None]:
         if (format := self._parsing.reasoning) and self.phase is not Phase.ANSWER:
@@ -100,12 +101,12 @@ class ReplyParser:
             return
         self.phase = Phase.REASONING
         write(blanks if separate else blanks + (start or ""))
-        end = yield from reader.until(Markers(filter(None, (*format.ends, format.implicit_end))), write)
+        end = yield from reader.until(Markers(filter(None, (*format.ends, format.implicit_end))), self._visibly(write))
         if end and end == format.implicit_end:
             draft = [end]
             end = yield from reader.until(Markers(format.ends), draft.append)
             if end or self._cut_short:
-                write("".join(draft))
+                write(reader.visible("".join(draft) + (end or "")).removesuffix(end or ""))
             else:
                 reader.put_back("".join(draft))
         if not end and not reader.unread:
@@ -134,10 +135,12 @@ class ReplyParser:
             if not tools.strict or re.fullmatch(GAP, blanks):  # after other whitespace, no grammar is watching
                 yield from self._read_calls(tools, marker="")
         markers = Markers([*wrapper[1:], *call_markers])
-        while marker := (yield from reader.until(markers, content.write if tools else self._write_at_once)):
+        write = self._visibly(content.write if tools else self._write_at_once)
+        while marker := (yield from reader.until(markers, write)):
             if marker in wrapper:
                 blanks = yield from reader.blanks()
-                content.write(marker + blanks if (yield from reader.character()) else "")
+                is_last = not (yield from reader.character()) or (yield from reader.peek(*call_markers))
+                content.write("" if is_last else reader.visible(marker + blanks))
             elif tools:
                 yield from self._read_calls(tools, marker)
 
@@ -148,20 +151,13 @@ class ReplyParser:
             self._content.flush()
 
     def _read_calls(self, tools: Tools, marker: str) -> Parse[None]:
-        def emit(call: Call) -> None:
-            nonlocal marker
-            marker = ""
-            self._add_call(tools, call)
+        text = yield from CallReader(self._reader, tools, self.output, marker).read()
+        if marker and text:
+            self._write_broken_call(text)
+        else:
+            self._content.write(self._reader.visible(text))
 
-        self._reader.record()
-        try:
-            yield from read_calls(self._reader, tools, not marker, emit)
-            self._reader.recorded()
-        except Malformed:
-            self._content.write(marker + self._reader.recorded())
-
-    def _add_call(self, tools: Tools, call: Call) -> None:
-        self._content.trim()
-        if tools.parallel or not self._called:
-            self.calls.append(call)
-        self._called = True
+    def _write_broken_call(self, text: str) -> None:
+        """Where it ends is not known, so every marker from here on is shown."""
+        self._reader.hides = False
+        self._content.write(text)

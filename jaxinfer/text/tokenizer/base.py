@@ -1,8 +1,12 @@
 """What every tokenizer offers, whichever file it came from."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +21,20 @@ _SEAM = 16  # more tokens than cutting a text in two can add
 
 def read_optional(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
+
+
+def splitter(texts: Iterable[str]) -> re.Pattern[str]:
+    """Its `split` gives text, one of `texts`, text, and so on. Of two that start in one place, the longer wins."""
+    return re.compile(f"({_trie(sorted(set(texts) - {''})) or '(?!)'})")
+
+
+def _trie(texts: list[str]) -> str:
+    """A regex for sorted texts that tries each shared start once, since a tokenizer may have a thousand of them."""
+    branches = []
+    for _, group in groupby(filter(None, texts), key=lambda text: text[0]):
+        start = commonprefix(alike := list(group))  # noqa: RUF071
+        branches.append(re.escape(start) + _trie([text[len(start) :] for text in alike]))
+    return f"(?:{'|'.join(branches)}){'?' if '' in texts else ''}" if branches else ""
 
 
 @dataclass(frozen=True)
@@ -34,11 +52,11 @@ class TokenizerConfig:
     named: Mapping[str, str]  # such as "eos_token": "</s>"
     special: frozenset[str]
     added: Mapping[int, AddedToken]
-    # The rest applies to SentencePiece only: a tokenizer.json says these things itself.
-    add_bos: bool
-    add_eos: bool
-    prefix_space: bool
-    prefix_space_after_added: bool
+    tokenizer_class: str | None  # without its "Fast"
+    add_bos: bool | None  # None if not stated
+    add_eos: bool | None
+    prefix_space: bool | None  # for the files that do not say so themselves
+    prefix_space_after_added: bool  # for SentencePiece
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -61,10 +79,27 @@ class TokenizerConfig:
             named=named,
             special=frozenset([*named.values(), *map(content, listed), *flagged]),
             added=added,
-            add_bos=config.get("add_bos_token", True),
-            add_eos=config.get("add_eos_token", False),
-            prefix_space=config.get("add_prefix_space") is not False,
+            tokenizer_class=str(config.get("tokenizer_class") or "").removesuffix("Fast") or None,
+            add_bos=bool(config["add_bos_token"]) if "add_bos_token" in config else None,
+            add_eos=bool(config["add_eos_token"]) if "add_eos_token" in config else None,
+            prefix_space=config.get("add_prefix_space"),
             prefix_space_after_added=config.get("legacy") is not False,
+        )
+
+
+@dataclass(frozen=True)
+class BosEos:
+    """The ids that go before and after a prompt."""
+
+    bos: tuple[int, ...] = ()
+    eos: tuple[int, ...] = ()
+
+    @classmethod
+    def configured(cls, config: TokenizerConfig, bos: int | None, eos: int | None) -> Self:
+        """For a file that has no say of its own: a BOS unless it is turned off, and an EOS if it is turned on."""
+        return cls(
+            bos=(bos,) if bos is not None and config.add_bos is not False else (),
+            eos=(eos,) if eos is not None and config.add_eos else (),
         )
 
 
@@ -72,32 +107,54 @@ class Tokenizer(ABC):
     """Thread-safe. Decoding is a table of bytes, so it costs the same for every token however long the text is."""
 
     def __init__(
-        self, pieces: Sequence[bytes], special: Mapping[str, int], named: Mapping[str, str], pads_start: bool
+        self,
+        pieces: Sequence[bytes],
+        special: Mapping[str, int],
+        named: Mapping[str, str],
+        bos_eos: BosEos,
+        pads_start: bool,
     ) -> None:
         self._pieces = pieces
         self.size = len(pieces)
         self.special = special
         self.special_ids = frozenset(special.values())
         self.named = named
+        self.bos_eos = bos_eos
         self.pads_start = pads_start  # encoding puts a space in front of the text, and decoding takes it off
 
     @abstractmethod
-    def _encode(self, text: str, add_special: bool, parse_special: bool) -> list[int]: ...
+    def _encode(self, text: str, parse_special: bool) -> list[int]:
+        """With `parse_special`, a guarded spelling is text all the same, and its guard is left out."""
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        return splitter(self.special)
 
     def encode(self, text: str, add_special: bool = False, parse_special: bool = True) -> list[int]:
         """`add_special` adds the model's usual BOS and EOS, but no BOS to a text that starts with one."""
-        tokens = self._encode(text, add_special, parse_special)
-        doubled = add_special and len(tokens) > 1 and tokens[0] == tokens[1] and tokens[0] in self.special_ids
-        return tokens[1:] if doubled and self._encode("", True, True)[:1] == tokens[:1] else tokens
+        tokens = self._encode(text, parse_special)
+        if not add_special:
+            return tokens
+        bos, eos = self.bos_eos.bos, self.bos_eos.eos
+        has_bos = tuple(tokens[: len(bos)]) == bos
+        return [*tokens, *eos] if has_bos else [*bos, *tokens, *eos]
 
     def encode_plain(self, text: str) -> list[int]:
-        return self._encode(text, False, False)
+        return self._encode(text, parse_special=False)
+
+    def encode_inside(self, text: str, parse_special: bool = False) -> list[int]:
+        """Text that follows other text, and so gets no space in front of it."""
+        if self.pads_start:
+            line_break, tokens = self._encode("\n", False), self._encode("\n" + text, parse_special)
+            if tokens[: len(line_break)] == line_break:
+                return tokens[len(line_break) :]
+        return self._encode(text, parse_special)
 
     def surely_exceeds(self, text: str, limit: int) -> bool:
         """Whether the text is far too long, found out at a cost that follows `limit` and not the text."""
         count = 0
         for start in range(0, len(text) if len(text) > max(limit, _CHUNK) else 0, _CHUNK):
-            count += len(self._encode(text[start : start + _CHUNK], False, True)) - _SEAM
+            count += len(self._encode(text[start : start + _CHUNK], parse_special=True)) - _SEAM
             if count > limit:
                 return True
         return False
@@ -122,12 +179,12 @@ class NoTokenizer(Tokenizer):
     """Stands in where the folder has none: ids go in and come out, and the text is empty."""
 
     def __init__(self) -> None:
-        super().__init__((), {}, {}, pads_start=False)
+        super().__init__((), {}, {}, BosEos(), pads_start=False)
 
-    def _encode(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
+    def _encode(self, text: str, parse_special: bool) -> list[int]:
         raise self.refusal("text", "prompt")
 
     @staticmethod
     def refusal(what: str, param: str) -> InvalidRequest:
-        message = f"{what} needs a tokenizer.json or tokenizer.model, which this model lacks; work with token ids"
-        return InvalidRequest(message, param)
+        files = "tokenizer.json, tokenizer.model, tekken.json or usable vocab.json"
+        return InvalidRequest(f"{what} needs a {files}, which this model lacks; work with token ids", param)

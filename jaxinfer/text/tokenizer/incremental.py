@@ -1,7 +1,7 @@
 """Decoding a token at a time."""
 
 from codecs import utf_8_decode
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from jaxinfer.text.tokenizer.base import Tokenizer
 
@@ -16,15 +16,26 @@ class Detokenizer:
         self._at_start = tokenizer.pads_start and all(token in tokenizer.special_ids for token in prompt)
 
     def add(self, token: int) -> str:
-        if token in self._skipped:
-            return ""
-        data = self._held + self._tokenizer.token_bytes(token)
+        return "" if token in self._skipped else self._decode(self._tokenizer.token_bytes(token))
+
+    def extend(self, tokens: Iterable[int]) -> str:
+        """What `add` would give for each, joined."""
+        spell, skipped = self._tokenizer.token_bytes, self._skipped
+        return self._decode(b"".join([spell(token) for token in tokens if token not in skipped]))
+
+    def _decode(self, piece: bytes) -> str:
+        data = self._held + piece
         text, used = utf_8_decode(data, "replace")
         self._held = data[used:]
         if self._at_start and text:
             self._at_start = False
             return text.removeprefix(" ")
         return text
+
+    @property
+    def pending(self) -> int:
+        """The characters that the held bytes become if nothing completes them."""
+        return len(self._held.decode(errors="replace"))
 
     def flush(self) -> str:
         held, self._held = self._held, b""

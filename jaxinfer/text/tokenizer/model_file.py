@@ -1,13 +1,12 @@
 """SentencePiece's `tokenizer.model`, with the added tokens that transformers lays over it."""
 
-import re
-from collections.abc import Iterable
 from pathlib import Path
 
 from jaxinfer_convert import CheckpointError
 from sentencepiece import SentencePieceProcessor
 
-from jaxinfer.text.tokenizer.base import AddedToken, Tokenizer, TokenizerConfig
+from jaxinfer.text.tokenizer.base import AddedToken, BosEos, Tokenizer, TokenizerConfig, splitter
+from jaxinfer.text.tokenizer.guard import unguard
 
 # In a protobuf the last value of a field wins. These bytes say `normalizer_spec { add_dummy_prefix: false }`.
 _NO_PREFIX_SPACE = b"\x1a\x02\x18\x00"
@@ -15,7 +14,7 @@ _NO_PREFIX_SPACE = b"\x1a\x02\x18\x00"
 
 class SentencePieceTokenizer(Tokenizer):
     def __init__(self, path: Path, config: TokenizerConfig) -> None:
-        model = _open(path, prefix_space=config.prefix_space)
+        model = _open(path, prefix_space=config.prefix_space is not False)
         self._at_start = model
         self._after_added = model if config.prefix_space_after_added else _open(path, prefix_space=False)
         names = model.id_to_piece(list(range(len(model))))
@@ -35,15 +34,15 @@ class SentencePieceTokenizer(Tokenizer):
         special = {
             text: token for text, (token, entry) in self._added.items() if entry.special or text in config.special
         }
-        self._any_added, self._plain_added = _splitter(self._added), _splitter(self._added.keys() - special.keys())
+        self._any_added, self._plain_added = splitter(self._added), splitter(self._added.keys() - special.keys())
 
         own = {"bos_token": model.bos_id(), "eos_token": model.eos_id(), "unk_token": model.unk_id()}
         named = {role: names[token] for role, token in own.items() if token >= 0} | dict(config.named)
-        self._bos = [special[named["bos_token"]]] if config.add_bos and named.get("bos_token") in special else []
-        self._eos = [special[named["eos_token"]]] if config.add_eos and named.get("eos_token") in special else []
-        super().__init__(pieces, special, named, pads_start=model.normalize("a").startswith("▁"))
+        bos, eos = (special.get(named.get(role, "")) for role in ("bos_token", "eos_token"))
+        bos_eos = BosEos.configured(config, bos, eos)
+        super().__init__(pieces, special, named, bos_eos, pads_start=model.normalize("a").startswith("▁"))
 
-    def _encode(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
+    def _encode(self, text: str, parse_special: bool) -> list[int]:
         parts = (self._any_added if parse_special else self._plain_added).split(text)  # text, added token, text, ...
         tokens = []
         for place in range(0, len(parts), 2):
@@ -53,9 +52,9 @@ class SentencePieceTokenizer(Tokenizer):
             token, following = self._added[parts[place + 1]] if place + 1 < len(parts) else (None, None)
             if following and following.lstrip:
                 part = part.rstrip()
-            tokens += (self._after_added if place else self._at_start).encode(part)
+            tokens += (self._after_added if place else self._at_start).encode(unguard(part))
             tokens += [] if token is None else [token]
-        return [*self._bos, *tokens, *self._eos] if add_special else tokens
+        return tokens
 
 
 def _open(path: Path, prefix_space: bool) -> SentencePieceProcessor:
@@ -65,8 +64,3 @@ def _open(path: Path, prefix_space: bool) -> SentencePieceProcessor:
     except (RuntimeError, OSError, ValueError):
         raise CheckpointError(f"{path} is not a SentencePiece model; download it again") from None
     return model
-
-
-def _splitter(texts: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(texts, key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

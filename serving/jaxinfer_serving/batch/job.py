@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from etils import epath
+from jaxinfer_convert.files import BUCKETS
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
 from jaxinfer.text.requests import TOKEN_LIMITS
 from jaxinfer_serving.batch.entries import Entry, read_entries
-from jaxinfer_serving.batch.results import AppendedResults, PartedResults, Results
-from jaxinfer_serving.batch.runner import answer_all, line_slots
+from jaxinfer_serving.batch.results import AppendedResults, PartedResults, ResultLine, Results
+from jaxinfer_serving.batch.runner import LineLimit, answer_all
 from jaxinfer_serving.service import Service, favour_the_engine
 from jaxinfer_serving.tasks import race
-from jaxinfer_serving.wire.replies import Json
 
 if TYPE_CHECKING:
     from jaxinfer.text.pipeline import Pipeline
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 LOG_SECONDS = 30
-BUCKETS = ("gs://", "s3://", "az://")
 
 
 def run_job(
@@ -95,7 +94,9 @@ def _count(source: str, target: str, results: Results) -> int:
 
 
 def _limited(entry: Entry, max_tokens: int | None) -> Entry:
-    if max_tokens is None or any(entry.body.get(name) is not None for name in TOKEN_LIMITS):
+    has_limit = any(entry.body.get(name) is not None for name in TOKEN_LIMITS)
+    alias = entry.body.get("max_new_tokens")  # a bad one is dropped, which must not leave the line without a limit
+    if max_tokens is None or has_limit or (type(alias) is int and (alias > 0 or alias == -1)):
         return entry
     return replace(entry, body=entry.body | {"max_tokens": max_tokens})
 
@@ -106,7 +107,7 @@ async def _answer(service: Service, entries: Iterator[Entry], results: Results, 
     progress = Progress(*columns, console=console, speed_estimate_period=600, disable=not console.is_terminal)
     bar = progress.add_task("", total=total, completed=len(results.ids))
 
-    def record(result: Json) -> None:
+    def record(result: ResultLine) -> None:
         results.add(result)
         progress.advance(bar)
 
@@ -118,5 +119,6 @@ async def _answer(service: Service, entries: Iterator[Entry], results: Results, 
                 left = TimeRemainingColumn().render(progress.tasks[0])
                 logger.info("%d of %d lines, %s left", len(results.ids), total, left)
 
+    limit = LineLimit(service.pipeline.engine.max_num_seqs)
     with progress:
-        await race(answer_all(service, entries, record, line_slots(service)), log_progress())
+        await race(answer_all(service, entries, record, limit), log_progress())

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from itertools import chain, islice
 from typing import Any, Literal
 
@@ -12,14 +13,14 @@ from pydantic import BaseModel
 from pydantic_core import from_json
 
 from jaxinfer.errors import InvalidRequest
+from jaxinfer.text.pause import Pause
 from jaxinfer_serving.batch.entries import Entry, read_entries
-from jaxinfer_serving.batch.results import AppendedResults, Results, never_run, result_line, succeeded
-from jaxinfer_serving.batch.runner import answer_all, line_slots
+from jaxinfer_serving.batch.results import AppendedResults, ResultLine, Results, never_run, succeeded
+from jaxinfer_serving.batch.runner import LineLimit, answer_all
 from jaxinfer_serving.batch.store import Batch, Counts, Problem, Problems, Status, Store, new_id
 from jaxinfer_serving.service import Service
 from jaxinfer_serving.tasks import race
 from jaxinfer_serving.wire.errors import Unavailable
-from jaxinfer_serving.wire.replies import Json
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class BatchManager:
     def __init__(self, service: Service, store: Store) -> None:
         self._service, self._store = service, store
         self._tasks: set[asyncio.Task[None]] = set()
-        self._slots: asyncio.Semaphore | None = None  # shared, so that many batches delay a live request as one does
+        self._limit: LineLimit | None = None  # shared, so that many batches take no more of the queue than one
 
     def create(self, asked: NewBatch) -> Batch:
         if self._store.file(asked.input_file_id).purpose != "batch":
@@ -96,7 +97,7 @@ class BatchManager:
     async def _advance(self, batch: Batch) -> None:
         total, problems = batch.request_counts.total, list[Problem]()
         if batch.in_progress_at is None:
-            total, problems = await asyncio.to_thread(self._validate, batch)
+            total, problems = await self._service.workers.batch.run(partial(self._validate, batch))
         if problems:
             self._move(batch.id, "failed", errors=Problems(data=problems))
             return
@@ -116,9 +117,10 @@ class BatchManager:
         with self._store.content(self._store.file(batch.input_file_id)).open("rb") as file:
             yield from read_entries(file, batch.endpoint)
 
-    def _validate(self, batch: Batch) -> tuple[int, list[Problem]]:
+    def _validate(self, batch: Batch, pause: Pause) -> tuple[int, list[Problem]]:
         total, problems = 0, list[Problem]()
         for entry in islice(self._entries(batch), MAX_LINES + 1):
+            pause()
             total += 1
             if (error := entry.problem) and len(problems) < MAX_PROBLEMS:
                 problems.append(Problem(code=error.code, message=str(error), param=error.param, line=entry.line))
@@ -134,7 +136,7 @@ class BatchManager:
             await asyncio.sleep(POLL_SECONDS)
 
     async def _answer(self, batch: Batch, total: int, results: Results) -> None:
-        def record(result: Json) -> None:
+        def record(result: ResultLine) -> None:
             results.add(result)
             self._show(batch.id, total, results)
 
@@ -142,9 +144,9 @@ class BatchManager:
             logger.warning("%s was begun with %s, and waits for a server of that model", batch.id, batch.model)
         while not self._service.ready or batch.model != self._service.model:
             await asyncio.sleep(POLL_SECONDS)
-        self._slots = self._slots or line_slots(self._service)
+        self._limit = self._limit or LineLimit(self._service.pipeline.engine.max_num_seqs)
         remaining = (entry for entry in self._entries(batch) if entry.id not in results.ids)
-        await answer_all(self._service, remaining, record, self._slots)
+        await answer_all(self._service, remaining, record, self._limit)
 
     def _show(self, batch_id: str, total: int, results: Results) -> None:
         """Counts follow from the results on disk, so they are updated in memory only."""
@@ -159,7 +161,7 @@ class BatchManager:
                 yield from (line for line in file if succeeded(from_json(line)) == successes)
 
         skipped = (
-            result_line(never_run(entry, f"batch_{end}", f"not run, because the batch was {end}"))
+            never_run(entry, f"batch_{end}", f"not run, because the batch was {end}").data
             for entry in (() if end == "completed" else self._entries(batch))
             if entry.id not in results.ids
         )

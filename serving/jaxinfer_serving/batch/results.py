@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic_core import from_json
 
@@ -21,18 +21,23 @@ if TYPE_CHECKING:
 RESULT_START = b'{"id":"batch_req_'
 
 
-def answered(entry: Entry, status: int, body: dict[str, Any]) -> dict[str, Any]:
-    response = {"status_code": status, "request_id": f"req_{uuid.uuid4().hex}", "body": body}
-    return {"id": entry.id, "custom_id": entry.custom_id, "line": entry.line, "response": response, "error": None}
+class ResultLine(NamedTuple):
+    id: str
+    succeeded: bool
+    data: bytes  # with its line break
 
 
-def never_run(entry: Entry, code: str | None, message: str) -> dict[str, Any]:
-    error = {"code": code, "message": f"line {entry.line}: {message}"}
-    return {"id": entry.id, "custom_id": entry.custom_id, "line": entry.line, "response": None, "error": error}
+def answered(entry: Entry, status: int, body: dict[str, Any]) -> ResultLine:
+    return _line(entry, {"status_code": status, "request_id": f"req_{uuid.uuid4().hex}", "body": body}, None)
 
 
-def result_line(result: dict[str, Any]) -> bytes:
-    return encode(result).encode() + b"\n"
+def never_run(entry: Entry, code: str | None, message: str) -> ResultLine:
+    return _line(entry, None, {"code": code, "message": f"line {entry.line}: {message}"})
+
+
+def _line(entry: Entry, response: dict[str, Any] | None, error: dict[str, Any] | None) -> ResultLine:
+    result = {"id": entry.id, "custom_id": entry.custom_id, "line": entry.line, "response": response, "error": error}
+    return ResultLine(entry.id, succeeded(result), encode(result).encode() + b"\n")
 
 
 def succeeded(result: dict[str, Any]) -> bool:
@@ -46,8 +51,8 @@ class Results:
     ids: set[str] = field(default_factory=set)
     failed: int = 0
 
-    def add(self, result: dict[str, Any]) -> None:
-        self._write(result_line(result))
+    def add(self, result: ResultLine) -> None:
+        self._write(result.data)
         self._count(result)
 
     def finish(self) -> None:
@@ -59,9 +64,9 @@ class Results:
     def _write(self, line: bytes) -> None:
         raise NotImplementedError
 
-    def _count(self, result: dict[str, Any]) -> None:
-        self.ids.add(result["id"])
-        self.failed += not succeeded(result)
+    def _count(self, result: ResultLine) -> None:
+        self.ids.add(result.id)
+        self.failed += not result.succeeded
 
     def _recover(self, lines: Iterator[bytes], name: object) -> int:
         """Count earlier results, and return the bytes that they fill. A last line that a crash cut short is not one."""
@@ -71,7 +76,8 @@ class Results:
                 break
             try:
                 if line.strip():
-                    self._count(from_json(line))
+                    result = from_json(line)
+                    self._count(ResultLine(result["id"], succeeded(result), line))
             except (ValueError, LookupError, TypeError):
                 raise ValueError(f"line {number} of {name} is not a batch result; choose another output") from None
             size += len(line)

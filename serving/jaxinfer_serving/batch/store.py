@@ -18,7 +18,7 @@ from typing import Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from jaxinfer_serving.wire.errors import Refused
+from jaxinfer_serving.wire.errors import StatusError
 
 FORMAT = 1
 
@@ -109,12 +109,12 @@ class Store:
 
     def file(self, file_id: str) -> File:
         if (file := self.files.get(file_id)) is None:
-            raise Refused(404, f"there is no file {file_id!r:.80}; GET /v1/files lists them")
+            raise StatusError(404, f"there is no file {file_id!r:.80}; GET /v1/files lists them")
         return file
 
     def batch(self, batch_id: str) -> Batch:
         if (batch := self.batches.get(batch_id)) is None:
-            raise Refused(404, f"there is no batch {batch_id!r:.80}; GET /v1/batches lists them")
+            raise StatusError(404, f"there is no batch {batch_id!r:.80}; GET /v1/batches lists them")
         return batch
 
     def content(self, file: File) -> Path:
@@ -134,7 +134,7 @@ class Store:
     def delete_file(self, file: File) -> None:
         for batch in list(self.batches.values()):
             if batch.input_file_id == file.id and not batch.ended:
-                raise Refused(400, f"{batch.id} is still reading {file.id}; wait for it or cancel it")
+                raise StatusError(400, f"{batch.id} is still reading {file.id}; wait for it or cancel it")
         self.content(file).with_suffix(".json").unlink()
         self.content(file).unlink()
         del self.files[file.id]

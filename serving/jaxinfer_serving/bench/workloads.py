@@ -1,92 +1,76 @@
-"""The four workloads, and the figures that their timings give."""
+"""The workloads: what each asks for, and how its speed is counted."""
 
-import statistics
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import cycle, islice, pairwise
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-# Sampling is on, so that experts are routed as for real text and a model cannot settle into a loop.
-SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.0, "seed": 1, "ignore_eos": True}
+from jaxinfer_serving.bench.chats import EDITS, ESSAYS
+from jaxinfer_serving.bench.timing import Stream
+
+LEAST_RATE = 0.001
 
 
-class Stream(NamedTuple):
-    """One request as its client saw it, in `time.perf_counter` seconds."""
-
-    prompt_tokens: int
-    sent: float
-    arrivals: list[float]  # of each piece of the reply
-
-
-Complete = Callable[[str, int], Stream]
-"""Generates exactly so many tokens after a prompt."""
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Workload:
-    streams: int
-    common_words: int  # at the start of every prompt
-    own_words: int
-    tokens: int  # that each stream generates
+    """Its prompts are so many words of prose, or so many tokens of it, or one of its chats."""
 
-    def tokens_per_second(self, streams: list[Stream]) -> float:
-        """Of the prompt if one token is generated; after the first token for a lone stream; or else all in."""
-        elapsed = max(stream.arrivals[-1] for stream in streams) - min(stream.sent for stream in streams)
+    name: str
+    streams: int = 1
+    tokens: int  # that each stream generates
+    common_words: int = 0  # at the start of every prompt
+    own_words: int = 0
+    prompt_tokens: int = 0
+    chats: tuple[str, ...] = ()  # one for each round, in turn
+    request_rate: float | None = None  # requests a second; None sends them all at once
+
+    @property
+    def context(self) -> int:
+        """Exact if the prompt is counted in tokens; otherwise enough for any usual tokenizer."""
+        return self.prompt_tokens + self.tokens if self.prompt_tokens else 1024
+
+    def tokens_per_second(self, streams: Sequence[Stream]) -> float:
+        """Of the prompt if one token is generated; after the first piece for a lone stream; or else all in."""
+        elapsed = max(stream.pieces[-1].time for stream in streams) - min(stream.sent for stream in streams)
         if self.tokens == 1:
             return sum(stream.prompt_tokens for stream in streams) / elapsed
         if self.streams > 1:
             return self.streams * self.tokens / elapsed
-        first, *_, last = streams[0].arrivals
-        return (self.tokens - 1) / (last - first)
+        first, *_, last = streams[0].pieces
+        return (self.tokens - first.tokens) / (last.time - first.time)
 
 
 WORKLOADS = {
-    "decode": Workload(streams=1, common_words=0, own_words=20, tokens=64),
-    "prefill": Workload(streams=1, common_words=0, own_words=470, tokens=1),
-    "batch": Workload(streams=16, common_words=0, own_words=56, tokens=48),
-    "shared": Workload(streams=8, common_words=470, own_words=12, tokens=16),
+    workload.name: workload
+    for workload in (
+        Workload(name="decode", own_words=20, tokens=64),
+        Workload(name="prefill", own_words=470, tokens=1),
+        Workload(name="batch", streams=16, own_words=56, tokens=48),
+        Workload(name="shared", streams=8, common_words=470, own_words=12, tokens=16),
+        Workload(name="edit", chats=EDITS, tokens=256),
+        Workload(name="prose", chats=ESSAYS, tokens=128),
+        Workload(name="long", prompt_tokens=8000, tokens=64),
+    )
 }
+DEFAULT = ("decode", "prefill", "batch", "shared")
+CONCURRENT = tuple(name for name, workload in WORKLOADS.items() if workload.streams > 1)
 
 
-@dataclass(frozen=True)
-class Figures:
-    """Each is a median over the rounds."""
-
-    tokens_per_second: float
-    first_token_ms: float
-    between_tokens_ms: float | None
-
-
-class Bench:
-    """No prompt is used twice, so a prefix cache helps only where a workload means it to."""
-
-    def __init__(self, complete: Complete) -> None:
-        self._complete, self._words = complete, _words()
-        complete(self._text(20), 4)
-
-    def measure(self, workload: Workload, rounds: int) -> Figures:
-        timed = [self._round(workload) for _ in range(rounds)]
-        streams = [stream for each in timed for stream in each]
-        gaps = [late - early for stream in streams for early, late in pairwise(stream.arrivals)]
-        return Figures(
-            statistics.median(map(workload.tokens_per_second, timed)),
-            1e3 * statistics.median(stream.arrivals[0] - stream.sent for stream in streams),
-            1e3 * statistics.median(gaps) if workload.tokens > 1 else None,
+def choose(names: Sequence[str] | None, request_rate: float | None, num_prompts: int | None) -> list[Workload]:
+    """The workloads that `--workloads`, `--request-rate` and `--num-prompts` ask for."""
+    if request_rate is None:
+        if num_prompts is not None:
+            raise ValueError("--num-prompts counts the requests that --request-rate spreads out; give a rate too")
+        return [WORKLOADS[name] for name in names or DEFAULT]
+    if not LEAST_RATE <= request_rate < float("inf"):
+        raise ValueError(
+            f"--request-rate {request_rate:g} must be a finite number of requests a second, at least {LEAST_RATE}; "
+            "leave it out to send them all at once"
         )
-
-    def _round(self, workload: Workload) -> list[Stream]:
-        common = self._text(workload.common_words)
-        prompts = [f"{common}\n{self._text(workload.own_words)}".lstrip() for _ in range(workload.streams)]
-        with ThreadPoolExecutor(workload.streams) as clients:
-            return list(clients.map(self._complete, prompts, [workload.tokens] * workload.streams))
-
-    def _text(self, words: int) -> str:
-        return " ".join(islice(self._words, words))
-
-
-def _words() -> Iterator[str]:
-    """Prose that every Python carries: its language reference."""
-    from pydoc_data.topics import topics
-
-    return cycle(filter(str.isalpha, " ".join(text for _, text in sorted(topics.items())).split()))
+    if num_prompts is not None and num_prompts < 2:
+        raise ValueError(f"--num-prompts {num_prompts} must be at least 2")
+    workloads = [WORKLOADS[name] for name in names or CONCURRENT]
+    if lone := [workload.name for workload in workloads if workload.streams == 1]:
+        raise ValueError(
+            f"--request-rate cannot spread out the one request of {', '.join(lone)}; "
+            f"use it with {' or '.join(CONCURRENT)}"
+        )
+    return [replace(each, request_rate=request_rate, streams=num_prompts or each.streams) for each in workloads]

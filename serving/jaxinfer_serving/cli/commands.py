@@ -12,15 +12,18 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from jaxinfer import exiting
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.errors import EngineError
 from jaxinfer.parallel.options import ClusterOptions
 from jaxinfer.sampling import SamplingParams
 from jaxinfer.text.options import TextOptions
 from jaxinfer_serving import version
-from jaxinfer_serving.bench.workloads import WORKLOADS
+from jaxinfer_serving.bench.workloads import CONCURRENT, DEFAULT, WORKLOADS, choose
 from jaxinfer_serving.cli.flags import Parser, add_options, add_sampling, read_options, read_sampling
 from jaxinfer_serving.cli.hosts import on_hosts
+from jaxinfer_serving.cli.process import keep_freed_memory, set_environment
+from jaxinfer_serving.cli.speculation import add_speculation, read_speculation
 from jaxinfer_serving.http.options import ServerOptions
 from jaxinfer_serving.wire.errors import Unavailable
 
@@ -35,9 +38,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     logging.basicConfig(format="%(message)s")
     for package in ("jaxinfer", "jaxinfer_convert", "jaxinfer_serving"):
         logging.getLogger(package).setLevel(logging.INFO)
+    set_environment()
     try:
+        if "speculate" in args:
+            read_speculation(args)
         args.run(args)
+        if argv is None:  # the process is ours. A server that was stopped while it warmed up may still be compiling
+            exiting.end_with(0)
     except KeyboardInterrupt:
+        if argv is None:
+            exiting.end_with(130)
         sys.exit(130)
     except BrokenPipeError:  # as in `jaxinfer generate ... | head`; Python would complain again as it flushed at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -52,13 +62,17 @@ def build_parser() -> ArgumentParser:
     parser.add_argument("--version", action="version", version=f"jaxinfer {version()}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
+    def add_engine(command: ArgumentParser) -> None:
+        add_options(command, "engine", EngineOptions)
+        add_speculation(command)
+
     def add(run: Callable[[Namespace], None], operands: str = "", generates: bool = True) -> ArgumentParser:
         usage = " ".join(["%(prog)s MODEL", *operands.split(), "[options]"])
         command = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__, usage=usage)
         command.set_defaults(run=run)
-        command.add_argument("model", metavar="MODEL", help="A hub id, a Hugging Face folder or a converted folder.")
+        command.add_argument("model", metavar="MODEL", help="A hub id, or a model's folder here or in a bucket.")
         if generates:
-            add_options(command, "engine", EngineOptions)
+            add_engine(command)
             add_options(command, "text", TextOptions)
             add_sampling(command)
         return command
@@ -66,12 +80,14 @@ def build_parser() -> ArgumentParser:
     def add_limit(command: ArgumentParser, doc: str, default: int | None = None) -> None:
         command.add_argument("-n", "--max-tokens", type=int, default=default, metavar="N", help=doc)
 
-    def add_names(command: ArgumentParser) -> None:
+    def add_request_options(command: ArgumentParser) -> None:
         doc = "More names that a request may give as its model."
         command.add_argument("--served-model-name", action="extend", nargs="+", default=[], metavar="NAME", help=doc)
+        doc = "Refuse a request with a field that would have no effect, rather than name it in a header and the log."
+        command.add_argument("--strict-fields", action="store_true", help=doc)
 
     command = add(serve)
-    add_names(command)
+    add_request_options(command)
     add_options(command, "server", ServerOptions)
     add_options(command, "many hosts", ClusterOptions)
     command.add_argument("--enable-cache-report", action="store_true", help="Always on; accepted for SGLang's users.")
@@ -90,10 +106,11 @@ def build_parser() -> ArgumentParser:
     command.add_argument("-o", "--output", required=True, metavar="OUT", help="JSONL results; resumed if it exists.")
     add_limit(command, "Token limit of lines that set none. Default: 16 for a prompt, the context for messages.")
     add_options(command, "many hosts", ClusterOptions)
-    add_names(command)
+    add_request_options(command)
 
     command = add(convert, "OUT", generates=False)
     command.add_argument("out", metavar="OUT", help="The folder to make, which MODEL may then name.")
+    command.add_argument("--revision", metavar="TEXT", help="Branch, tag or commit of a model on the hub.")
     command.add_argument("--quantize", metavar="KIND", help="Round the weights to int8, or to int4 in groups of 32.")
     doc = "Modules to leave as floats: dotted paths or parts of them, with *."
     command.add_argument("--quantize-skip", action="extend", nargs="+", default=[], metavar="PATTERN", help=doc)
@@ -102,15 +119,28 @@ def build_parser() -> ArgumentParser:
     command = add(plan, "--target TARGET", generates=False)
     command.add_argument("--target", required=True, help="Such as v6e-8, v5e-64, v5p-16, h100, h100x8, a100, rtx4090.")
     command.add_argument("--json", action="store_true", help="Print the plan as one JSON object.")
-    add_options(command, "engine", EngineOptions)
+    add_engine(command)
 
     command = add(bench, generates=False)
     command.add_argument("--url", help="Time this OpenAI-compatible server instead; MODEL is the name that it serves.")
     command.add_argument("--api-key", metavar="KEY", help="With --url: the server's key.")
-    command.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="Default: all.")
+    doc = f"Default: {' '.join(DEFAULT)}; with --request-rate, {' '.join(CONCURRENT)}."
+    command.add_argument("--workloads", nargs="+", choices=WORKLOADS, help=doc)
+    doc = "Send X requests a second, as seeded Poisson arrivals, and print 99th percentiles. Default: all at once."
+    command.add_argument("--request-rate", type=float, metavar="X", help=doc)
+    doc = "With --request-rate: the requests in a round. Default: the workload's streams."
+    command.add_argument("--num-prompts", type=int, metavar="N", help=doc)
     command.add_argument("--rounds", type=int, default=3, metavar="N", help="Figures are medians. Default: 3.")
     command.add_argument("--json", action="store_true", help="Print the figures as one JSON object.")
-    add_options(command, "engine", EngineOptions)
+    add_engine(command)
+
+    usage = "%(prog)s [MODEL] [options]"
+    command = commands.add_parser("doctor", help=doctor.__doc__, description=doctor.__doc__, usage=usage)
+    command.set_defaults(run=doctor)
+    command.add_argument("model", metavar="MODEL", nargs="?", help="Only its config is read. Default: a small MoE.")
+    command.add_argument("--json", action="store_true", help="Print the report as one JSON object.")
+    command.add_argument("--tune", action="store_true", help="Search for faster tiles, and save them for later starts.")
+    add_engine(command)
     return parser
 
 
@@ -123,7 +153,8 @@ def serve(args: Namespace) -> None:
     from jaxinfer_serving.http import server
     from jaxinfer_serving.service import Service
 
-    on_hosts(args, partial(server.serve, Service(args.model, args.served_model_name), options), load)
+    work = partial(server.serve, Service(args.model, args.served_model_name, args.strict_fields), options)
+    on_hosts(args, work, load, options.drain_seconds)
 
 
 def chat(args: Namespace) -> None:
@@ -154,7 +185,7 @@ def batch(args: Namespace) -> None:
     from jaxinfer_serving.batch.job import run_job
     from jaxinfer_serving.service import Service
 
-    service = Service(args.model, args.served_model_name)
+    service = Service(args.model, args.served_model_name, args.strict_fields)
     on_hosts(args, partial(run_job, service, args.input, args.output, max_tokens=max_tokens), load)
 
 
@@ -162,8 +193,8 @@ def convert(args: Namespace) -> None:
     """Write a self-contained Orbax checkpoint."""
     from jaxinfer.models import convert
 
-    rounding = {"quantize": args.quantize, "quantize_skip": args.quantize_skip}
-    mapping = convert.convert(args.model, args.out, **rounding, dry_run=args.dry_run, progress=True)
+    options = {"revision": args.revision, "quantize": args.quantize, "quantize_skip": args.quantize_skip}
+    mapping = convert.convert(args.model, args.out, **options, dry_run=args.dry_run, progress=True)
     print("\n".join(mapping) if args.dry_run else f"Wrote {args.out}")
 
 
@@ -180,24 +211,46 @@ def plan(args: Namespace) -> None:
 
 
 def bench(args: Namespace) -> None:
-    """Time decode, prefill, a batch and a shared prefix."""
+    """Time decode, prefill, a batch, a shared prefix and other workloads."""
     from jaxinfer_serving.bench import clients, report
 
     options = read_options(EngineOptions, args)
+    workloads = choose(args.workloads, args.request_rate, args.num_prompts)
     if args.rounds < 1:
         raise ValueError(f"--rounds {args.rounds} must be at least 1")
     if args.url:
         if options != EngineOptions():
             raise ValueError("engine flags cannot change a server that is running; drop them, or drop --url")
-        complete = partial(clients.over_http, args.url, args.model, args.api_key)
-        figures = report.measure(complete, args.workloads, args.rounds)
+        figures = report.measure(clients.OverHttp(args.url, args.model, args.api_key), workloads, args.rounds)
     elif args.api_key:
         raise ValueError("--api-key is for a server; give its --url")
     else:
-        with closing(_load(args.model, options, warm=True)) as pipeline:
-            figures = report.measure(partial(clients.in_process, pipeline), args.workloads, args.rounds)
-        report.add_ceilings(figures, pipeline.engine.blueprint)
+        with closing(_load(args.model, options, warm=False)) as pipeline:
+            client = clients.InProcess(pipeline)
+            for workload in workloads:
+                client.check(workload)
+            pipeline.engine.warm_up(progress=True)
+            figures = report.measure(client, workloads, args.rounds)
+        report.add_ceilings(figures, pipeline.engine.engine_config)
     print(json.dumps(figures, indent=2) if args.json else report.as_table(figures))
+
+
+def doctor(args: Namespace) -> None:
+    """Check this machine's drivers, devices and kernels, and time them."""
+    options = read_options(EngineOptions, args)
+
+    from jaxinfer.doctor.examination import examine
+    from jaxinfer.doctor.findings import Problem, as_report
+
+    keep_freed_memory()
+    findings = []
+    for finding in examine(args.model, options, args.tune):
+        findings.append(finding)
+        print(finding, file=sys.stderr if args.json else sys.stdout, flush=True)
+    if args.json:
+        print(json.dumps(as_report(findings), indent=2))
+    if any(isinstance(finding, Problem) for finding in findings):
+        sys.exit(1)
 
 
 def _loader(args: Namespace, warm: bool = False) -> Callable[..., Pipeline]:
@@ -211,6 +264,7 @@ def _load(model: str, *settings: Any, warm: bool, **extras: Any) -> Pipeline:
 
     extras["progress"] = True
     pipeline = Pipeline.load(model, *settings, **extras)
+    keep_freed_memory()
     logger.info("%s", pipeline.engine.summary)
     if warm:
         pipeline.engine.warm_up(progress=True)

@@ -1,28 +1,41 @@
 """Routes that describe the model and its tokenizer, and generate nothing."""
 
-import asyncio
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from pydantic import BaseModel, Field
+from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
+from jaxinfer.text.body import DROPPABLE, GUIDED, read_what_fits
+from jaxinfer.text.pause import Pause
 from jaxinfer.text.requests import ChatRequest
 from jaxinfer_serving import version
-from jaxinfer_serving.http.messages import json_response, read_json
+from jaxinfer_serving.http.messages import json_response
+from jaxinfer_serving.http.routing import WithIgnored
 from jaxinfer_serving.service import Service
-from jaxinfer_serving.wire.codec import validate
+from jaxinfer_serving.wire.bodies import Body
+from jaxinfer_serving.wire.functions import with_tools
 from jaxinfer_serving.wire.replies import Json
+from jaxinfer_serving.wire.requests import TemplateEnvelope
+
+ANY_MODEL = "Not checked."
+# To show a prompt, even a bad value that the chat route would refuse is only named.
+_DROPPABLE = (*DROPPABLE, *GUIDED, "structured_outputs", "prompt_logprobs", "functions", "function_call")
 
 
-class Tokenize(BaseModel, frozen=True, strict=True):
+class Tokenize(Body, frozen=True):
+    model: Any = Field(None, description=ANY_MODEL)
     content: str
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
 
 
-class Detokenize(BaseModel, frozen=True, strict=True):
+class Detokenize(Body, frozen=True):
+    model: Any = Field(None, description=ANY_MODEL)
     tokens: list[int] = Field(fail_fast=True)
 
 
@@ -63,35 +76,38 @@ class InspectionRoutes:
         text = self._service.metrics.render(self._service.pipeline.engine.stats())
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    async def tokenize(self, request: Request) -> Response:
+    def tokenize(self, body: Tokenize, pause: Pause) -> Json:
         """Turn text into token ids."""
-        return await asyncio.to_thread(self._tokenize, await read_json(request))
+        pipeline = self._service.pipeline
+        tokens = pipeline.tokenize(body.content, body.add_special, body.parse_special)
+        if not body.with_pieces:
+            return {"tokens": tokens}
+        pieces = {token: partial(_piece, token, pipeline.token_bytes(token)) for token in set(tokens)}
+        return {"tokens": [pieces[token] for token in tokens]}
 
-    async def detokenize(self, request: Request) -> Response:
+    def detokenize(self, body: Detokenize, pause: Pause) -> Json:
         """Turn token ids into text."""
-        tokens = validate(Detokenize, await read_json(request)).tokens
-        return json_response({"content": await asyncio.to_thread(self._service.pipeline.detokenize, tokens)})
+        return {"content": self._service.pipeline.detokenize(body.tokens)}
 
-    async def apply_template(self, request: Request) -> Response:
+    def apply_template(self, body: TemplateEnvelope, pause: Pause) -> WithIgnored:
         """The text that the chat route would tokenize."""
-        chat = await asyncio.to_thread(ChatRequest.from_wire, await read_json(request))
-        return json_response({"prompt": await asyncio.to_thread(self._service.pipeline.render, chat)})
+        service, given = self._service, body.given()
+
+        def render(fields: Mapping[str, Any]) -> str:
+            return service.pipeline.render(ChatRequest.from_wire(with_tools(dict(fields)), strict=True), pause)
+
+        droppable = [] if service.strict_fields else [name for name in _DROPPABLE if name in given]
+        prompt, dropped = read_what_fits(render, given, droppable)
+        service.ignored_fields.log(list(dropped))
+        return WithIgnored({"prompt": prompt}, list(dropped))
 
     def _card(self, name: str) -> Json:
         card = {"id": name, "object": "model", "created": self._service.created, "owned_by": "jaxinfer"}
         return card | {"max_model_len": self._service.pipeline.engine.max_model_len}
 
-    def _tokenize(self, body: Json) -> Response:
-        pipeline, asked = self._service.pipeline, validate(Tokenize, body)
-        tokens = pipeline.tokenize(asked.content, asked.add_special, asked.parse_special)
-        if not asked.with_pieces:
-            return json_response({"tokens": tokens})
-        pieces = {token: {"id": token, "piece": _piece(pipeline.token_bytes(token))} for token in set(tokens)}
-        return json_response({"tokens": [pieces[token] for token in tokens]})
 
-
-def _piece(raw: bytes) -> str | list[int]:
+def _piece(token: int, raw: bytes) -> Json:
     try:
-        return raw.decode()
+        return {"id": token, "piece": raw.decode()}
     except UnicodeDecodeError:
-        return list(raw)
+        return {"id": token, "piece": list(raw)}

@@ -47,6 +47,7 @@ class Server:
         # The idle timeout is longer than any usual client's, so the server never closes a connection being reused.
         config = uvicorn.Config(app, log_config=None, access_log=False, ws="none", timeout_keep_alive=75)
         config.backlog, config.timeout_graceful_shutdown = BACKLOG, int(options.drain_seconds) + LAST_WORDS_SECONDS
+        config.loop = "asyncio"  # it lets the engine's thread run during each write, which uvloop does not
         self._uvicorn = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._uvicorn.run, args=([listener],), name="http", daemon=True)
         self._thread.start()

@@ -15,7 +15,7 @@ from jaxinfer_serving.batch.manager import BatchManager, NewBatch
 from jaxinfer_serving.batch.store import Batch, File, Store
 from jaxinfer_serving.http.messages import json_response, limited, read_json
 from jaxinfer_serving.wire.codec import validate
-from jaxinfer_serving.wire.errors import Refused
+from jaxinfer_serving.wire.errors import StatusError
 
 MAX_UPLOAD_BYTES = 200_000_000
 FORM_BYTES = 2**16  # allowed for what surrounds the file
@@ -48,7 +48,7 @@ class StorageRoutes:
             if purpose != "batch":
                 raise InvalidRequest(f"purpose must be 'batch', not {purpose!r:.80}", "purpose")
             if (upload.size or 0) > MAX_UPLOAD_BYTES:
-                raise Refused(413, complaint)
+                raise StatusError(413, complaint)
             chunks = iter(partial(upload.file.read, 2**20), b"")
             return json_response(await asyncio.to_thread(self._store.add_file, chunks, upload.filename or "", "batch"))
 

@@ -1,1 +1,1 @@
-"""The OpenAI protocol, apart from its transport: request bodies in, replies and errors out."""
+"""The protocols, apart from their transport: request bodies in, replies and errors out."""

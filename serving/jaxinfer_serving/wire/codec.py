@@ -1,6 +1,7 @@
 """JSON to and from bytes, within the limits on what a client may send."""
 
 import json
+import operator
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -14,7 +15,13 @@ MAX_NESTING = 128
 Model = TypeVar("Model", bound=BaseModel)
 
 # Output is all ASCII, because clients that split lines with `str.splitlines` would also split at U+2028.
-encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+# A value may be a function that returns it. The encoder keeps the interpreter lock except while it calls one.
+encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False, default=operator.call).encode
+
+
+def splice(fields: dict[str, Any], **encoded: str) -> str:
+    """An object of `fields`, which must not be empty, and of further members that are JSON already."""
+    return "".join([encode(fields)[:-1], *(f',"{name}":{text}' for name, text in encoded.items()), "}"])
 
 
 def decode(data: bytes) -> dict[str, Any]:
@@ -53,4 +60,6 @@ def validate(model: type[Model], body: dict[str, Any]) -> Model:
     if first["type"] == "missing" and len(first["loc"]) == 1:
         raise InvalidRequest(f"{name} is required", name)
     place = ".".join(map(str, first["loc"]))
-    raise InvalidRequest(f"{place}: {first['msg'].removeprefix('Value error, ')}; got {first['input']!r:.80}", name)
+    raise InvalidRequest(
+        f"{place}: {first['msg'].removeprefix('Value error, '):.400}; got {first['input']!r:.80}", name
+    )

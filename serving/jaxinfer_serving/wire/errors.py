@@ -1,6 +1,8 @@
 """Which status and body each exception becomes."""
 
 import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from jaxinfer.errors import EngineError, InvalidRequest, Overloaded
@@ -8,8 +10,8 @@ from jaxinfer.errors import EngineError, InvalidRequest, Overloaded
 logger = logging.getLogger(__name__)
 
 
-class Refused(InvalidRequest):
-    """A client's mistake that has a status of its own, rather than 400."""
+class StatusError(InvalidRequest):
+    """A client's mistake that has an HTTP status of its own, rather than 400."""
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message, param, code)
@@ -18,6 +20,20 @@ class Refused(InvalidRequest):
 
 class Unavailable(RuntimeError):
     """The server is still loading, is shutting down, or has lost its engine."""
+
+
+@contextmanager
+def renaming(names: Mapping[str, str]) -> Iterator[None]:
+    """A refusal names a field of the translated request. Give that field the name that the client knows."""
+    try:
+        yield
+    except InvalidRequest as error:
+        if error.param is None or error.param not in names:
+            raise
+        ours, theirs, message = error.param, names[error.param], str(error)
+        if message.startswith((f"{ours} ", f"{ours}=")):
+            message = theirs + message.removeprefix(ours)
+        raise InvalidRequest(message, theirs.partition(".")[0], error.code) from None
 
 
 class Failure(NamedTuple):
@@ -29,7 +45,7 @@ def failure(error: BaseException) -> Failure:
     """The reply to an exception. SDKs retry a 5xx by themselves, so a client's mistake never becomes one."""
     message, param, code = str(error), None, None
     if isinstance(error, ValueError):
-        status, kind = (error.status if isinstance(error, Refused) else 400), "invalid_request_error"
+        status, kind = (error.status if isinstance(error, StatusError) else 400), "invalid_request_error"
         if isinstance(error, InvalidRequest):
             param, code = error.param, error.code
     elif isinstance(error, Overloaded | Unavailable):

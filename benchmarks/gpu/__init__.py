@@ -1,0 +1,1 @@
+"""The command for a borrowed GPU; see `__main__`."""

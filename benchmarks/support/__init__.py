@@ -1,0 +1,1 @@
+"""What several benchmarks and tests share. Nothing here is run by itself."""

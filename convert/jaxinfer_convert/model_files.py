@@ -1,0 +1,188 @@
+"""From what the user typed to a folder on this machine: the small files first, and the weights when asked for."""
+
+import glob
+import logging
+import os
+import shutil
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from jaxinfer_convert.files import (
+    ADAPTER_CONFIG,
+    BUCKETS,
+    MANIFEST,
+    ORBAX_FOLDER,
+    SMALL_FILES,
+    WEIGHT_FILES,
+    CheckpointError,
+    gguf_error,
+    matching,
+    open_file,
+    read_index,
+    read_manifest,
+    tower_folder,
+)
+from jaxinfer_convert.hub import Snapshot
+from jaxinfer_convert.remote import Remote
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model whose `folder` has everything but, perhaps, the weights."""
+
+    name: str
+    folder: Path
+    remote: Remote | None = None
+
+    @property
+    def commit(self) -> str | None:
+        return self.remote.commit if self.remote else None
+
+    @property
+    def needs_download(self) -> bool:
+        return bool(self._missing)
+
+    def check_disk(self) -> None:
+        if not self.remote or not self._missing:
+            return
+        needed, disk = sum(self._missing.values()), shutil.disk_usage(self.folder)
+        if disk.total and disk.free < needed:  # some mounts report no size at all
+            raise CheckpointError(
+                f"{self.name} needs {needed / 1e9:.2f} GB more in {self.folder}, but that disk has "
+                f"{disk.free / 1e9:.2f} GB free; make room, or set {self.remote.cache_variable} to a larger disk"
+            )
+
+    def download(self, progress: bool = False) -> None:
+        if not self.remote or not self._missing:
+            return
+        log.info("Downloading %.2f GB of %s to %s", sum(self._missing.values()) / 1e9, self.name, self.folder)
+        # A converted folder has thousands of chunks, which are too many to name one by one.
+        patterns = [f"{ORBAX_FOLDER}/*"] if self._converted else [glob.escape(file) for file in self._missing]
+        self.remote.fetch(patterns, progress)
+
+    @property
+    def _converted(self) -> bool:
+        return (self.folder / MANIFEST).exists()
+
+    @cached_property
+    def _missing(self) -> dict[str, int]:
+        """The weight files still to be fetched, with the disk that each needs."""
+        if not self.remote:
+            return {}
+        tower = tower_folder(self.folder)
+        prefixes = ["", f"{tower}/"] if tower else [""]
+        if self._converted:
+            read_manifest(self.folder)
+        elif all(map(self._has_weights, prefixes)):
+            return {}
+        try:
+            sizes = self.remote.sizes()
+        except CheckpointError:
+            if (self.folder / ORBAX_FOLDER).exists() if self._converted else self._has_weights(""):
+                return {}  # offline, and opening the weights will tell whether the cache has enough
+            raise
+        if self._converted:
+            files = matching(sizes, [f"{ORBAX_FOLDER}/*"])
+        else:
+            files = [file for prefix in prefixes for file in self._preferred_weights(prefix, set(sizes))]
+        if absent := [file for file in files if file not in sizes]:
+            raise CheckpointError(f"{self.name} lacks {absent[0]}, which its index lists; its upload is incomplete")
+        return {file: sizes[file] for file in files if not (self.folder / file).exists()}
+
+    def _has_weights(self, prefix: str) -> bool:
+        local = {prefix + name for name in WEIGHT_FILES if (self.folder / prefix / name).exists()}
+        files = self._preferred_weights(prefix, local)
+        return bool(files) and all((self.folder / file).exists() for file in files)
+
+    def _preferred_weights(self, prefix: str, offered: set[str]) -> list[str]:
+        """Repositories often hold the same weights in several formats. These are the files of the best."""
+        for name in WEIGHT_FILES:
+            if (index := self.folder / f"{prefix}{name}.index.json").exists():
+                return [prefix + shard for shard in sorted(set(read_index(index).values()))]
+            if prefix + name in offered:
+                return [prefix + name]
+        return []
+
+
+def resolve(
+    model: str | os.PathLike[str], progress: bool = False, weights: bool = True, revision: str | None = None
+) -> Path:
+    """The folder of a model given as a folder, a hub id or a bucket's URL. With `weights=False` none are fetched."""
+    files = locate(model, revision)
+    if weights:
+        files.check_disk()
+        files.download(progress)
+    return files.folder
+
+
+def locate(model: str | os.PathLike[str], revision: str | None = None) -> ModelFiles:
+    """Find a model, and fetch its config, tokenizer and other small files."""
+    name = os.fspath(model)
+    if is_hub_id(model):
+        return _with_small_files(name, Snapshot.open(name, revision))
+    files = None if name.startswith(BUCKETS) else ModelFiles(name, _local_folder(name))
+    if revision is not None:
+        kind = "a folder" if files else "in a bucket"
+        raise CheckpointError(f"revision={revision} is for a model on the hub, but {name} is {kind}; leave it out")
+    if files:
+        return files
+    from jaxinfer_convert.bucket import Bucket  # only a bucket needs fsspec
+
+    return _with_small_files(name, Bucket.open(name))
+
+
+def is_hub_id(model: str | os.PathLike[str]) -> bool:
+    """Whether `model` could be `owner/name`, and is nothing on this machine."""
+    if not isinstance(model, str) or not model or os.path.exists(model):
+        return False
+    return not (model.startswith((".", "/", "~")) or model.count("/") > 1 or model.lower().endswith(".gguf"))
+
+
+def _local_folder(name: str) -> Path:
+    if not name:
+        raise CheckpointError("the model's name is empty; give a folder or a hub id such as owner/name")
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        _refuse_adapter(path, name)
+        _require_config(path, name)
+        return path
+    if name.lower().endswith(".gguf"):
+        raise gguf_error(name)
+    if os.path.exists(path):
+        open_file(path).close()
+        raise CheckpointError(f"{name} is a file; give the folder that holds config.json and the weights")
+    if "://" in name:
+        raise CheckpointError(f"{name} must be a folder, a hub id, or a URL that starts with {', '.join(BUCKETS)}")
+    raise CheckpointError(f"there is no folder {name}")
+
+
+def _with_small_files(name: str, remote: Remote) -> ModelFiles:
+    _refuse_adapter(remote.folder, name, remote)
+    _require_config(remote.folder, name)
+    if remote.commit:
+        log.info("%s is at commit %s", name, remote.commit)
+    if tower := tower_folder(remote.folder):
+        remote.fetch([f"{glob.escape(tower)}/{file}" for file in SMALL_FILES], progress=False)
+    return ModelFiles(name, remote.folder, remote)
+
+
+def _refuse_adapter(folder: Path, model: str, remote: Remote | None = None) -> None:
+    """A merged model may keep the config of its adapter, which changes nothing without the adapter's weights."""
+    if not (folder / ADAPTER_CONFIG).exists():
+        return
+    if weights := matching(remote.sizes() if remote else os.listdir(folder), ["adapter_model.*"]):
+        raise CheckpointError(
+            f"{model} holds a PEFT adapter ({ADAPTER_CONFIG} and {weights[0]}), which cannot be applied; merge it with "
+            "PEFT's merge_and_unload, or give a folder without those two files to run the model as it is"
+        )
+
+
+def _require_config(folder: Path, model: str) -> None:
+    if (folder / "config.json").exists():
+        return
+    if any(folder.glob("*.gguf")) or model.lower().endswith("gguf"):
+        raise gguf_error(model)
+    raise CheckpointError(f"{model} has no config.json, so it is not a Hugging Face or a converted model")

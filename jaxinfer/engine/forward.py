@@ -1,0 +1,141 @@
+"""The forward pass, in compiled stages: the embedding, each kind of layer, and the output."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxinfer.engine.addressing import Tables, Upcoming, add_pages, address
+from jaxinfer.engine.compiled import RANK, Program, Shape
+from jaxinfer.engine.config import EngineConfig
+from jaxinfer.engine.inputs import unpack
+from jaxinfer.engine.params import Params
+from jaxinfer.engine.stack import Stack
+from jaxinfer.engine.vision import Grids, Shown, VisionPrograms
+from jaxinfer.kernels.loops import CPU_MATMUL_OPTIONS, CPU_OPTIONS
+from jaxinfer.layers.batch import Batch
+from jaxinfer.layers.vision.mrope import multimodal_rotation
+from jaxinfer.models.decoder import Hidden, LayerFunction, Memory
+
+
+class Tapped(NamedTuple):
+    """What a drafter's head needs of the last step, once the sampler has moved on."""
+
+    states: Float[Array, "max_step_tokens taps*hidden"]  # after as many layers as each of `EngineConfig.taps` says
+    position: Int[Array, " slots"]  # as `Upcoming` had it
+
+
+class Cache(NamedTuple):
+    """What the forward pass updates in place."""
+
+    pools: tuple[Memory, ...]  # and then the recurrent states; see `cache/groups.py`
+    tables: Tables
+    hidden: Float[Array, "max_step_tokens hidden"]  # the last step's output, so that the head has few shapes
+    tapped: Tapped | None = None
+    grids: Grids | None = None
+
+
+class Forward:
+    """Called under `jit`, its stages become one executable. Called as it is, they are launched one by one."""
+
+    def __init__(self, engine_config: EngineConfig, specs: Params, vision: VisionPrograms | None) -> None:
+        """`specs` say how each parameter is sharded."""
+        self._model, mesh, self._sizes = engine_config.model, engine_config.mesh, engine_config.sizes
+        self._vision, self._taps = vision, engine_config.taps
+        self._embed_graph = nnx.graphdef(self._model.embed)
+        on_cpu = engine_config.kernels.native_cpu
+        options, layer_options = (CPU_OPTIONS, CPU_MATMUL_OPTIONS) if on_cpu else (None, None)
+
+        embed_ins = specs["embed"], RANK, RANK, RANK, RANK
+        self._embed = Program(mesh, self._embed_body, embed_ins, RANK, donate=(1,), options=options)
+        self._stack = Stack(mesh, self._model.layers, specs["layers"], layer_options)
+        self._keep_hidden = Program(mesh, _keep_hidden, RANK, RANK, donate=(0,), options=options)
+        self._tap = Program(mesh, _tap, RANK, RANK, donate=(0,), options=options)
+
+    def __call__(
+        self, params: Params, cache: Cache, upcoming: Upcoming, packed: Array, shown: Shown | None = None
+    ) -> Cache:
+        """Prefill, decode, or both together. `shown` are the step's images."""
+        x, batch, tables = self._enter(params, cache, upcoming, packed, shown)
+        states = [x]
+        if self._taps or shown:
+            layers = self._stack.bind(params["layers"], states if self._taps else None)
+            x, pools = self._model(x, cache.pools, batch, self._deepened(layers, shown))
+        else:
+            x, pools = self._stack(self._model, params["layers"], x, cache.pools, batch)
+        tapped = self._keep_taps(cache, states, upcoming)
+        return cache._replace(pools=pools, tables=tables, hidden=self._keep_hidden(cache.hidden, x), tapped=tapped)
+
+    def watch(
+        self, params: Params, cache: Cache, upcoming: Upcoming, packed: Array, shown: Shown | None
+    ) -> tuple[Cache, list[Any]]:
+        """Also gives the hidden state and the routing after the embedding and after each layer."""
+        x, batch, tables = self._enter(params, cache, upcoming, packed, shown)
+        seen = [(x, None)]
+        layers = self._stack.bind_watched(params["layers"], seen)
+        x, pools = self._model(x, cache.pools, batch, self._deepened(layers, shown))
+        tapped = self._keep_taps(cache, [state for state, _ in seen], upcoming)
+        hidden = self._keep_hidden(cache.hidden, x)
+        return cache._replace(pools=pools, tables=tables, hidden=hidden, tapped=tapped), seen
+
+    def takes_images(self, bucket: int) -> bool:
+        return self._vision is not None and bucket in self._vision.step_buckets
+
+    def stage_shapes(
+        self, bucket: int, params: Params, cache: Cache, upcoming: Upcoming, packed: Any
+    ) -> Iterator[Shape]:
+        """What a call that is not under `jit` compiles. The arguments are abstract."""
+        size, embed_args = f"{bucket} tokens", (params["embed"], cache.tables, cache.grids, upcoming, packed)
+        x, batch, _ = self._embed.abstract_results(*embed_args)
+        yield Shape(f"embedding, {size}", self._embed, embed_args)
+        owners = map(self._model.config.cache_owner, range(len(self._model.layers)))
+        memories = [cache.pools[self._sizes.groups.placements[owner].pool] for owner in owners]
+        yield from self._stack.shapes(size, params["layers"], x, memories, batch)
+        if self._vision and self.takes_images(bucket):
+            shapes, with_images = self._vision.step_shapes(size, x, batch)
+            yield from shapes
+            if with_images is not batch:
+                yield from self._stack.shapes(f"{size} with images", params["layers"], x, memories, with_images)
+        yield Shape(f"output, {size}", self._keep_hidden, (cache.hidden, x))
+        if self._taps:
+            yield Shape(f"taps, {size}", self._tap, (cache.tapped, [x] * len(self._taps), upcoming.position))
+
+    def _keep_taps(self, cache: Cache, states: list[Hidden], upcoming: Upcoming) -> Tapped | None:
+        return self._tap(cache.tapped, [states[tap] for tap in self._taps], upcoming.position) if self._taps else None
+
+    def _enter(
+        self, params: Params, cache: Cache, upcoming: Upcoming, packed: Array, shown: Shown | None
+    ) -> tuple[Hidden, Batch, Tables]:
+        x, batch, tables = self._embed(params["embed"], cache.tables, cache.grids, upcoming, packed)
+        if shown and self._vision:
+            x, batch = self._vision.show(x, batch, shown)
+        return x, batch, tables
+
+    def _deepened(self, layers: list[LayerFunction], shown: Shown | None) -> list[LayerFunction]:
+        return self._vision.deepened(layers, shown) if shown and self._vision else layers
+
+    def _embed_body(
+        self, params: Params, tables: Tables, grids: Grids | None, upcoming: Upcoming, packed: Array
+    ) -> tuple[Hidden, Batch, Tables]:
+        inputs = unpack(packed, self._sizes)
+        tables = add_pages(tables, inputs.new_pages)
+        tokens, spans, page_tables = address(inputs, upcoming, tables, self._sizes.page_size)
+        if self._sizes.groups.states:
+            spans = spans._replace(slots=inputs.slots)
+        embed = nnx.merge(self._embed_graph, params)
+        x = embed(tokens)
+        batch = embed.batch(spans, page_tables)._replace(layer_inputs=embed.layer_inputs(tokens, x))
+        if grids is not None:
+            batch = batch._replace(rotation=multimodal_rotation(embed.config, spans, grids[inputs.slots]))
+        return x, batch, tables
+
+
+def _keep_hidden(hidden: Array, x: Hidden) -> Array:
+    return lax.dynamic_update_slice_in_dim(hidden, x, start_index=0, axis=0)
+
+
+def _tap(tapped: Tapped, states: list[Hidden], position: Array) -> Tapped:
+    return Tapped(_keep_hidden(tapped.states, jnp.concatenate(states, axis=1)), jnp.copy(position))

@@ -1,0 +1,1 @@
+"""From a router's logits to each token's experts and their weights."""

@@ -1,0 +1,1 @@
+"""SGLang's and llama.cpp's own routes. Each request becomes a `CompletionRequest`; see docs/native.md."""

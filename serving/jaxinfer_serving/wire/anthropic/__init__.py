@@ -1,0 +1,1 @@
+"""Anthropic's Messages protocol: its request as a conversation, and output as its blocks and events."""

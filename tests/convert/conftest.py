@@ -1,0 +1,1 @@
+from tests.convert.mock_bucket import store  # noqa: F401

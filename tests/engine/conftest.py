@@ -1,0 +1,1 @@
+from tests.engine.machines import machine  # noqa: F401
