@@ -20,12 +20,13 @@ from jaxinfer.engine.sizes import Sizes, adaptive_draft_lengths
 from jaxinfer.engine.states import share_out_states
 from jaxinfer.errors import InvalidOption
 from jaxinfer.kernels import Choice, Kernels, triton
+from jaxinfer.layers.dispatch import ROWS_AT_ONCE
 from jaxinfer.layers.vision.attention import MOST_SCORES
 from jaxinfer.models import Decoder, ModelConfig, abstract_weights
 from jaxinfer.models.drafters import Builder, open_drafter
 from jaxinfer.models.drafters.base import DraftModel
 from jaxinfer.models.quantization import with_quantizer
-from jaxinfer.parallel.mesh import candidate_meshes
+from jaxinfer.parallel.mesh import DATA, candidate_meshes
 from jaxinfer.sampling import initial_state
 from jaxinfer.speculation.lookup import Lookup
 from jaxinfer.speculation.ngram import NgramLookup
@@ -70,13 +71,20 @@ class EngineConfig:
         if long_rope := config.long_rope:
             config = replace(config, rope=long_rope.for_length(options.max_model_len or long_rope.context))
         kernels = kernels or select_kernels(options, devices[0])
+        dp_attention = options.dp_attention
+        if dp_attention and not config.experts:
+            raise InvalidOption(f"dp_attention spreads experts, and this {config.family} model has none; use dp alone")
         *preferred, mesh = candidate_meshes(devices, options, config.num_experts, config.kv_heads)
-        mesh = next((m for m in preferred if _suits(config, m, kernels, memory)), mesh)
-        model = Decoder(config, weights, mesh, kernels)
+        mesh = next((m for m in preferred if _suits(config, m, kernels, memory, dp_attention)), mesh)
+        if dp_attention and mesh.shape[DATA] == 1:
+            raise InvalidOption(
+                "dp_attention spreads the experts over data ranks, and there is one; set dp to 2 or more"
+            )
+        model = Decoder(config, weights, mesh, kernels, dp_attention)
         if kernels.name == "gpu" and (out_of_reach := _out_of_reach(model, mesh)):
             kernels = kernels.rejecting(out_of_reach)
-            model = Decoder(config, weights, mesh, kernels)
-        draft_model = build_drafter(mesh, kernels) if build_drafter else None
+            model = Decoder(config, weights, mesh, kernels, dp_attention)
+        draft_model = build_drafter(mesh, kernels, dp_attention) if build_drafter else None
         sizes = _choose_sizes(config, model, draft_model, mesh, kernels, options, memory)
         engine_config = cls(config, mesh, kernels, model, sizes)
         if not options.speculate:
@@ -91,6 +99,11 @@ class EngineConfig:
 
     def without_drafter(self) -> "EngineConfig":
         return replace(self, drafter=None, sizes=replace(self.sizes, draft_lengths=(), drafter=None))
+
+    @property
+    def dp_attention(self) -> bool:
+        """Whether the data ranks share one copy of the experts."""
+        return self.model.shards.ranks > 1
 
     @property
     def models(self) -> list[Decoder | DraftModel]:
@@ -169,9 +182,9 @@ def _out_of_reach(model: Decoder, mesh: Mesh) -> dict[str, str]:
     return {"experts" if lazy.role == "experts" else "matmul": reason for lazy in too_large}
 
 
-def _suits(config: ModelConfig, mesh: Mesh, kernels: Kernels, memory: int | None) -> bool:
+def _suits(config: ModelConfig, mesh: Mesh, kernels: Kernels, memory: int | None, dp_attention: bool) -> bool:
     try:
-        model = Decoder(config, abstract_weights(config), mesh, kernels)
+        model = Decoder(config, abstract_weights(config), mesh, kernels, dp_attention)
     except InvalidOption:
         return False
     return memory is None or weight_bytes(model, mesh) <= WEIGHTS_SHARE * memory
@@ -207,13 +220,13 @@ def _choose_sizes(
     drafts = _count_drafts(options, sizes) if options.speculate else 0
     weights = sum(weight_bytes(each, mesh) for each in models)
     if groups.states:
-        free = None if memory is None else int(USABLE_MEMORY * memory - weights - _working_bytes(config, sizes, drafts))
+        free = None if memory is None else int(USABLE_MEMORY * memory - weights - _working_bytes(model, sizes, drafts))
         sizes = share_out_states(sizes, options, _bytes(model.state_shapes(1, drafts)), free, on_cpu)
 
     room = None
     if memory is not None:
         states = _bytes(model.state_shapes(sizes.snapshot_rows.stop, drafts))
-        room = int(USABLE_MEMORY * memory - weights - states - _working_bytes(config, sizes, drafts)) // block_bytes - 1
+        room = int(USABLE_MEMORY * memory - weights - states - _working_bytes(model, sizes, drafts)) // block_bytes - 1
         if room < _blocks_for_one(sizes, min(context, 256)):
             smaller = "max_num_seqs or speculate_tokens" if options.speculate else "max_num_seqs"
             and_states = f" and the recurrent states {states / 1e9:.1f} GB" if states else ""
@@ -260,14 +273,20 @@ def _blocks_in_every_layer(sizes: Sizes, tokens: int) -> int:
     return ceil_div(ceil_div(tokens, sizes.page_size) * sizes.groups.layers, sizes.groups.pools)
 
 
-def _working_bytes(config: ModelConfig, sizes: Sizes, drafts: int) -> int:
+def _working_bytes(model: Decoder, sizes: Sizes, drafts: int) -> int:
     """The sampler's state, and an estimate of what the sampler and one layer need to run."""
+    config = model.config
     state = jax.eval_shape(partial(initial_state, sizes.max_num_seqs + 1, config.vocab_size, sizes.max_model_len))
     logits = (8 + 2 * drafts) * sizes.max_num_seqs  # rows. Each draft's are held whole, and again split by position
     temporaries = logits * config.vocab_size + 48 * sizes.max_step_tokens * config.hidden_size
     if config.recurrent:  # float32 copies of its channels, for the tokens and for each sequence's pending ones
         rows = sizes.max_step_tokens + sizes.max_num_seqs * (1 + drafts)
         temporaries += 8 * rows * sum(config.recurrent.channels.values())
+    if (
+        config.experts and model.shards.ranks > 1
+    ):  # all ranks' tokens and their results, and the kernels' copies of some
+        rows = model.shards.ranks * sizes.max_step_tokens
+        temporaries += (rows + 2 * config.experts.top_k * min(rows, ROWS_AT_ONCE)) * config.hidden_size
     return _bytes(state) + max(4 * temporaries, _tower_bytes(config, sizes))
 
 

@@ -33,6 +33,7 @@ class EngineOptions:
     tp: int | None = _option(None, "Devices that split each layer's width.")
     ep: int | None = _option(None, "Devices that split the experts.")
     dp: int | None = _option(None, "Copies of the model, each with its own cache.")
+    dp_attention: bool = _option(False, "With dp, spread the experts over the copies instead of repeating them.")
     max_model_len: int | None = _option(None, "Longest prompt plus output. Default: the model's, if it fits.")
     max_num_seqs: int | None = _option(None, "Most sequences that one copy runs at once.")
     kv_cache_tokens: int | None = _option(None, "Tokens in one copy's cache. Default: what free memory allows.")

@@ -1,9 +1,8 @@
-"""A mixture of experts. Every device routes every token, and computes only what falls to its own experts."""
+"""A mixture of experts. Every device routes its rank's tokens, and computes only what falls to its own experts."""
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jax.sharding import PartitionSpec as P
 from jaxinfer_convert.tensor import Tensor
 from jaxtyping import Array, Bool, Float
@@ -11,12 +10,13 @@ from jaxtyping import Array, Bool, Float
 from jaxinfer.kernels.experts.weights import ExpertWeights, projections
 from jaxinfer.kernels.routing.spec import Routing
 from jaxinfer.layers.config import ExpertsConfig, ModelConfig
+from jaxinfer.layers.dispatch import choose_dispatcher
 from jaxinfer.layers.linear import Linear
 from jaxinfer.layers.mlp import Mlp
 from jaxinfer.layers.norm import RmsNorm, unit_rms
 from jaxinfer.layers.scope import Scope
 from jaxinfer.layers.sharding import Split, arrange
-from jaxinfer.parallel.mesh import EXPERT, TENSOR, check_ep
+from jaxinfer.parallel.mesh import TENSOR, check_ep
 
 
 class Router(nnx.Module):
@@ -54,36 +54,37 @@ class ScaledRouter(Router):
 
 
 class Experts(nnx.Module):
-    """The experts are split over the `expert` axis, and each one's width over `tensor`."""
+    """The experts are split over `Shards.expert_axes`, and each one's width over `tensor`."""
 
     def __init__(self, scope: Scope, config: ModelConfig, experts: ExpertsConfig) -> None:
-        count, ep, tp = experts.count, scope.shards.ep, scope.shards.tp
+        count, axes, tp = experts.count, scope.shards.expert_axes, scope.shards.tp
         hidden, names = experts.latent_size or config.hidden_size, projections(config.gate)
-        check_ep(ep, count)
+        check_ep(scope.shards.ep, count, scope.shards.ranks)
         width = Split.even(experts.width, tp)
 
         def fused(kind: str, *rest: int) -> Tensor:
             return arrange([(scope.take(f"{name}.{kind}", count, width.size, *rest), width) for name in names], 1)
 
-        self.gate_up = scope.param(fused("weight", hidden), "experts", P(EXPERT, TENSOR, None))
+        self.gate_up = scope.param(fused("weight", hidden), "experts", P(axes, TENSOR, None))
         down = arrange([(scope.take("down.weight", count, hidden, width.size), width)], axis=2)
-        self.down = scope.param(down, "experts", P(EXPERT, None, TENSOR))
+        self.down = scope.param(down, "experts", P(axes, None, TENSOR))
         gate_up_bias = down_bias = None
         if experts.bias:
-            gate_up_bias = scope.float32(fused("bias"), P(EXPERT, TENSOR))
+            gate_up_bias = scope.float32(fused("bias"), P(axes, TENSOR))
             once = arrange([(scope.take("down.bias", count, hidden), Split.to_first(hidden, tp))], axis=1)
-            down_bias = scope.float32(once, P(EXPERT, TENSOR))
+            down_bias = scope.float32(once, P(axes, TENSOR))
         self.gate_up_bias, self.down_bias = gate_up_bias, down_bias
-        self.local = count // ep
+        self.local = count // scope.shards.expert_groups
         self.gates_scale_input = experts.gates_scale_input
         self.gate = config.gate
         self.shards = scope.shards
         self.kernels = scope.kernels
 
     def __call__(self, x: Float[Array, "tokens hidden"], routing: Routing) -> Float[Array, "tokens hidden"]:
+        return choose_dispatcher(self.shards)(self._compute, x, routing, self.shards, self.local)
+
+    def _compute(self, x: Float[Array, "rows hidden"], routing: Routing) -> Float[Array, "rows hidden"]:
         chosen = routing.chosen
-        if self.shards.ep > 1:
-            chosen -= lax.axis_index(EXPERT) * self.local  # the kernel skips numbers that are not of a local expert
         biases = (None if bias is None else bias[...] for bias in (self.gate_up_bias, self.down_bias))
         weights = ExpertWeights(self.gate_up.get_value(), self.down.get_value(), *biases)
         if not self.gates_scale_input:

@@ -16,7 +16,7 @@ from jaxinfer_convert.tensor import Source, Tensor
 from jaxinfer.kernels import Kernels
 from jaxinfer.layers.quantizer import Quantizer
 from jaxinfer.layers.sharding import Shards
-from jaxinfer.parallel.mesh import EXPERT, MODEL, TENSOR
+from jaxinfer.parallel.mesh import MODEL, TENSOR
 
 Role = Literal["matrix", "experts", "table", "other"]
 """A matrix is [out, in], experts are [experts, out, in] and a table is [vocab, hidden]. A back end may lay these
@@ -85,7 +85,7 @@ class Scope:
         if (quantized := as_quantized(tensor)) is None:
             return None
         *stacks, rows, columns = spec
-        cuts = {None: 1, EXPERT: self.shards.ep, TENSOR: self.shards.tp, MODEL: self.shards.count}
+        cuts = {None: 1, TENSOR: self.shards.tp, MODEL: self.shards.count}
         packed = pack(quantized, cuts[columns])
         if packed.run and role == "table":  # a look-up needs rows that lie whole and in order
             return None

@@ -8,7 +8,7 @@ from jax import lax
 from jaxinfer_convert.tensor import PAD, Tensor, concatenate
 from jaxtyping import Array
 
-from jaxinfer.parallel.mesh import MODEL
+from jaxinfer.parallel.mesh import DATA, EXPERT, MODEL
 
 
 @dataclass(frozen=True)
@@ -17,10 +17,21 @@ class Shards:
 
     ep: int
     tp: int
+    ranks: int = 1  # data ranks that share one copy of the experts: all with `dp_attention`, and otherwise one
 
     @property
     def count(self) -> int:
         return self.ep * self.tp
+
+    @property
+    def expert_axes(self) -> str | tuple[str, ...]:
+        """Those that the experts are split over."""
+        return (DATA, EXPERT) if self.ranks > 1 else EXPERT
+
+    @property
+    def expert_groups(self) -> int:
+        """The runs of consecutive experts that they are cut into."""
+        return self.ranks * self.ep
 
     def sum(self, x: Array) -> Array:
         return lax.psum(x, MODEL) if self.count > 1 else x

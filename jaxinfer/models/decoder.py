@@ -28,7 +28,7 @@ from jaxinfer.layers.recurrence import RECURRENCES
 from jaxinfer.layers.scope import Scope
 from jaxinfer.layers.sharding import Shards
 from jaxinfer.layers.vision.tower import Vision
-from jaxinfer.parallel.mesh import EXPERT, TENSOR
+from jaxinfer.parallel.mesh import DATA, EXPERT, TENSOR
 
 Hidden = Float[Array, "tokens hidden"]
 Memory = Any
@@ -36,16 +36,26 @@ Memory = Any
 LayerFunction = Callable[[Hidden, Memory, Batch], tuple[Hidden, Memory]]
 
 
-def root_scope(config: ModelConfig, weights: Weights, mesh: Mesh | AbstractMesh, kernels: Kernels) -> Scope:
-    return Scope(weights, Shards(mesh.shape[EXPERT], mesh.shape[TENSOR]), kernels, quantizer=config.quantizer)
+def root_scope(
+    config: ModelConfig, weights: Weights, mesh: Mesh | AbstractMesh, kernels: Kernels, dp_attention: bool = False
+) -> Scope:
+    shards = Shards(mesh.shape[EXPERT], mesh.shape[TENSOR], ranks=mesh.shape[DATA] if dp_attention else 1)
+    return Scope(weights, shards, kernels, quantizer=config.quantizer)
 
 
 class Decoder(nnx.Module):
     """Building one checks every tensor's name and shape, and reads none: each parameter's value is a `Lazy`."""
 
-    def __init__(self, config: ModelConfig, weights: Weights, mesh: Mesh | AbstractMesh, kernels: Kernels) -> None:
-        scope = root_scope(config, weights, mesh, kernels)
-        self.config = config
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        mesh: Mesh | AbstractMesh,
+        kernels: Kernels,
+        dp_attention: bool = False,
+    ) -> None:
+        scope = root_scope(config, weights, mesh, kernels, dp_attention)
+        self.config, self.shards = config, scope.shards
         self.embed = Embedding(scope / "embed", config)
         self.layers = nnx.List([Layer(scope / "layers" / index, config, index) for index in range(config.layers)])
         self.head = Head(scope / "head", config)

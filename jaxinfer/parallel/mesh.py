@@ -56,11 +56,13 @@ def candidate_meshes(devices: Sequence[jax.Device], options: MeshOptions, expert
     return [make_mesh(devices, dp or count // width, ep, width // ep) for width, ep in splits]
 
 
-def check_ep(ep: int, experts: int) -> None:
-    if experts % ep:
+def check_ep(ep: int, experts: int, ranks: int = 1) -> None:
+    """`ranks` share one copy of the experts."""
+    if experts % (ranks * ep):
         sizes = [str(size) for size in range(1, experts) if experts % size == 0]
         choices = f"{', '.join(sizes)} or {experts}" if sizes else "1"
-        raise InvalidOption(f"ep={ep} does not divide {experts} experts; use {choices}")
+        split = f"with dp_attention, dp={ranks} × ep={ep}" if ranks > 1 else f"ep={ep}"
+        raise InvalidOption(f"{split} does not divide {experts} experts; use {choices}")
 
 
 def describe(mesh: Mesh) -> str:

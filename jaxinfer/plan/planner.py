@@ -102,7 +102,7 @@ def _first_layers(engine_config: EngineConfig) -> EngineConfig:
 
 def _on_mesh(engine_config: EngineConfig, mesh: Mesh) -> EngineConfig:
     config = engine_config.model_config
-    model = Decoder(config, abstract_weights(config), mesh, engine_config.kernels)
+    model = Decoder(config, abstract_weights(config), mesh, engine_config.kernels, engine_config.dp_attention)
     return replace(engine_config.without_drafter(), mesh=mesh, model=model)
 
 
@@ -127,7 +127,8 @@ def _refusal(config: ModelConfig, target: Target, options: EngineOptions, reason
     unlimited = EngineConfig.resolve(config, abstract_weights(config), replace(options, kv_cache_tokens=None), devices)
     widest = _on_mesh(unlimited, candidate_meshes(devices, options, config.num_experts, config.kv_heads)[-1])
     if build_drafter := drafter_builder(config, options):
-        widest = widest.with_drafter(build_drafter(widest.mesh, widest.kernels), unlimited.sizes.draft_lengths)
+        drafter = build_drafter(widest.mesh, widest.kernels, widest.dp_attention)
+        widest = widest.with_drafter(drafter, unlimited.sizes.draft_lengths)
     return replace(_outline(widest, target), reason=reason, alternatives=tuple(_alternatives(config, target, options)))
 
 

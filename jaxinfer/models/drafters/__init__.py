@@ -17,7 +17,8 @@ from jaxinfer.models.drafters.base import DraftModel
 from jaxinfer.models.fields import Fields
 from jaxinfer.models.loading import abstract_weights, open_weights, read_config
 
-Builder = Callable[[Mesh | AbstractMesh, Kernels], DraftModel]
+Builder = Callable[[Mesh | AbstractMesh, Kernels, bool], DraftModel]
+"""The flag is `dp_attention`."""
 
 
 def open_drafter(speculate: str, target: ModelConfig, target_folder: Path | None, progress: bool = False) -> Builder:

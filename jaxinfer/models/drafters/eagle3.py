@@ -107,8 +107,10 @@ def _rules(config: ModelConfig) -> Rules:
     return [*renamed, Drop("t2d"), Drop("*.rotary_emb.*")]
 
 
-def build(config: Eagle3Config, weights: Weights, mesh: Mesh | AbstractMesh, kernels: Kernels) -> DraftModel:
-    scope = root_scope(config.layer, weights, mesh, kernels)
+def build(
+    config: Eagle3Config, weights: Weights, mesh: Mesh | AbstractMesh, kernels: Kernels, dp_attention: bool
+) -> DraftModel:
+    scope = root_scope(config.layer, weights, mesh, kernels, dp_attention)
     ends, layer = Eagle3Ends(scope, config), Eagle3Layer(scope / "layers" / 0, config)
     weights.check_all_used()
     return DraftModel(config.layer, ends, [layer], config.taps)

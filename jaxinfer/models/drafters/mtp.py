@@ -14,8 +14,10 @@ from jaxinfer.models.decoder import Hidden, Layer, root_scope
 from jaxinfer.models.drafters.base import DraftModel, Ends, Target
 
 
-def build(config: ModelConfig, weights: Weights, mesh: Mesh | AbstractMesh, kernels: Kernels) -> DraftModel:
-    scope = root_scope(config, weights, mesh, kernels)
+def build(
+    config: ModelConfig, weights: Weights, mesh: Mesh | AbstractMesh, kernels: Kernels, dp_attention: bool
+) -> DraftModel:
+    scope = root_scope(config, weights, mesh, kernels, dp_attention)
     ends, layer = MtpEnds(scope / "mtp", config), Layer(scope / "layers" / config.layers, config, config.layers)
     return DraftModel(config, ends, [layer], taps=(config.layers,))
 

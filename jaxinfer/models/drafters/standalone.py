@@ -10,12 +10,16 @@ from jaxinfer.layers.config import ModelConfig
 from jaxinfer.models.decoder import Decoder, Hidden
 from jaxinfer.models.drafters.base import DraftModel, Ends, Target
 from jaxinfer.models.quantization import with_quantizer
+from jaxinfer.parallel.mesh import DATA, EXPERT
 
 
-def build(config: ModelConfig, weights: Weights, mesh: Mesh | AbstractMesh, kernels: Kernels) -> DraftModel:
+def build(
+    config: ModelConfig, weights: Weights, mesh: Mesh | AbstractMesh, kernels: Kernels, dp_attention: bool
+) -> DraftModel:
     if kernels.native_cpu and kernels.dtype == jnp.bfloat16 and not (config.scheme or config.quantizer):
         config = with_quantizer(config, "int8", skip=())  # quicker to read, and its guesses are about as good
-    decoder = Decoder(config, weights, mesh, kernels)
+    divides = config.num_experts % (mesh.shape[DATA] * mesh.shape[EXPERT]) == 0  # or else each rank has a copy
+    decoder = Decoder(config, weights, mesh, kernels, dp_attention and divides)
     return DraftModel(config, StandaloneEnds(decoder), list(decoder.layers), taps=())
 
 
