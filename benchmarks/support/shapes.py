@@ -37,8 +37,37 @@ _GEMMA4 = {
     "final_logit_softcapping": 30.0,
     "tie_word_embeddings": True,
 }
+_DEEPSEEK = {
+    "moe_intermediate_size": 2048,
+    "n_shared_experts": 1,
+    "n_routed_experts": 256,
+    "routed_scaling_factor": 2.5,
+    "kv_lora_rank": 512,
+    "q_lora_rank": 1536,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "n_group": 8,
+    "topk_group": 4,
+    "num_experts_per_tok": 8,
+    "first_k_dense_replace": 3,
+    "norm_topk_prob": True,
+    "quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+}
+_GPT_OSS = {
+    "head_dim": 64,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 4,
+    "sliding_window": 128,
+    "quantization_config": {
+        "quant_method": "mxfp4",
+        "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"],
+    },
+}
 SHAPES = {
+    "deepseek-v3": _config("deepseek_v3", 61, 7168, (128, 128), 129280, 163840, intermediate_size=18432, **_DEEPSEEK),
     "gemma-4-26b-a4b": _config("gemma4_text", 30, 2816, (16, 8), 262144, 262144, intermediate_size=2112, **_GEMMA4),
+    "gpt-oss-120b": _config("gpt_oss", 36, 2880, (64, 8), 201088, 131072, intermediate_size=2880, **_GPT_OSS),
     "llama-3.1-8b": _config("llama", 32, 4096, (32, 8), 128256, 131072, intermediate_size=14336),
     "qwen3-30b-a3b": _config(
         "qwen3_moe", 48, 2048, (32, 4), 151936, 40960, intermediate_size=6144, moe_intermediate_size=768, **_QWEN

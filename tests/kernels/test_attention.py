@@ -11,7 +11,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from jaxinfer.errors import InvalidOption
 from jaxinfer.kernels import tiles
-from jaxinfer.kernels.attention import fp8, gpu, tpu, xla
+from jaxinfer.kernels.attention import fp8, gpu, tpu, tpu_ragged, xla
 from jaxinfer.kernels.attention.layout import AttentionSpec, Layout
 from tests.kernels.interpreters import jit, stand_in
 
@@ -182,7 +182,8 @@ def test_equals_a_naive_loop_whatever_the_stale_memory_holds(backend, case):
 @pytest.mark.slow
 def test_an_idle_step_leaves_no_tpu_transfer_pending(monkeypatch, capsys):
     """Only this, the slower interpreter, keeps count of the semaphores."""
-    monkeypatch.setattr(tpu, "interpreted_attention", partial(tpu.interpreted_attention, pltpu.InterpretParams()))
+    strict = partial(tpu_ragged.interpreted_attention, pltpu.InterpretParams())
+    monkeypatch.setattr(tpu_ragged, "interpreted_attention", strict)
     Bench(tpu, Case(heads(2, 1, 128), tokens=8)).check(IDLE)
     assert "non-zero count" not in capsys.readouterr().out
 
@@ -194,16 +195,8 @@ def test_only_the_tpu_refuses_a_case_and_it_says_why():
         for name, case in (CASES | SLOW_CASES).items()
         if (reason := backend.unsupported(case.spec, jnp.dtype(case.dtype)))
     }
-    names = (
-        "shared_prefix",
-        "sinks_and_window",
-        "fp8_sinks_and_window",
-        "latent",
-        "fp8_latent",
-        "4_over_2_size_256_float32",
-    )
-    assert refused.keys() == {("tpu", name) for name in names}
-    assert "sinks" in refused["tpu", "sinks_and_window"] and "MLA" in refused["tpu", "latent"]
+    assert refused.keys() == {("tpu", "4_over_2_size_256_float32")}
+    assert "float32" in refused["tpu", "4_over_2_size_256_float32"]
 
 
 def test_narrow_heads_waste_no_tpu_cache():

@@ -107,6 +107,10 @@ EVERYWHERE = {
     "size_128_twelve_kv_heads": attention(1, 36, 12, 128),
     "size_256": attention(1024, 16, 8, 256),
     "size_256_fp8": attention(64, 16, 8, 256, kv_cache_dtype="fp8"),
+    "sinks": attention(16, 64, 8, 64, sinks=True),
+    "sinks_one_head_fp8": attention(512, 8, 1, 64, kv_cache_dtype="fp8", cache=2**20, sinks=True, window=128),
+    "latent": attention(256, 128, 1, 576, latent_dim=512),
+    "latent_two_heads_fp8": attention(1, 2, 1, 576, kv_cache_dtype="fp8", latent_dim=512),
     "width_1728_bias": experts(128, 64, 2560, 1728, bias=True),
     "width_96_float32": experts(16, 128, 2048, 96, "float32"),
     "experts_mxfp4": experts(256, 32, 2880, 1440, bias=True, form="mxfp4"),
@@ -116,9 +120,7 @@ EVERYWHERE = {
     "dense_fp8_by_row": dense(16, 16384, 4096, "fp8_by_row"),
 }
 ON_GPUS = {
-    "sinks": attention(16, 64, 8, 64, sinks=True),
     "experts_awq_float32": experts(1024, 8, 1024, 1024, "float32", form="awq"),
-    "latent": attention(1024, 128, 1, 576, latent_dim=512),
 }
 
 

@@ -33,12 +33,9 @@ def test_rounded_weights_give_the_same_logits_in_each_back_ends_layout(kernels, 
     np.testing.assert_allclose(logits(kernels), logits("xla"), atol=2e-3, rtol=0)
 
 
-def test_an_interpreted_engine_has_the_accelerators_layout_and_says_what_falls_back(caplog):
+def test_an_interpreted_engine_has_the_accelerators_layout_and_says_so(caplog):
     with caplog.at_level(logging.WARNING), load(tiny.checkpoint("gpt_oss"), kernels="tpu", dtype="auto") as engine:
         held = {str(leaf.dtype) for leaf in jax.tree.leaves(engine._runner.params)}
-        assert engine.summary.endswith("attention: xla, experts: tpu, matmul: tpu")
+        assert engine.summary.endswith("attention: tpu, experts: tpu, matmul: tpu")
     assert held == {"bfloat16", "float32"}  # a CPU's own layout has uint16
-    assert "under an interpreter" in caplog.messages[0]
-    assert (
-        caplog.messages[1] == "XLA, which is slower, takes over the attention: JAX's TPU kernel has no attention sinks."
-    )
+    assert "under an interpreter" in caplog.messages[0] and "takes over" not in caplog.text

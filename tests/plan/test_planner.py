@@ -56,9 +56,8 @@ def test_options_that_overfill_the_card_are_named(tmp_path):
 
 @absent_tpus.needs_libtpu
 def test_a_layer_that_the_tuned_kernel_cannot_take_is_reported_as_xla(tmp_path):
-    sinks = {"model_type": "gpt_oss", "num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": 128}
-    folder = write_config(tmp_path, "llama-3.1-8b", num_hidden_layers=1, head_dim=64, intermediate_size=256, **sinks)
-    options = EngineOptions(kv_cache_tokens=2**18, max_step_tokens=8)
+    folder = write_config(tmp_path, "qwen3-30b-a3b", num_hidden_layers=1, head_dim=256, num_experts=8)
+    options = EngineOptions(dtype="float32", kv_cache_tokens=2**18, max_step_tokens=8)
     result = plan(folder, "v5p-8", options)
     assert result.kernels == {"attention": "xla", "experts": "tpu"}
     assert result.temp_bytes_per_device < result.cache_bytes_per_device / 4

@@ -20,7 +20,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxinfer.kernels.hardware import Hardware
 from jaxinfer.kernels.matmul import xla
-from jaxinfer.kernels.mosaic import LANES, in_hbm
+from jaxinfer.kernels.mosaic import LANES, Visits, dot, in_hbm, plan_visits, precision
 from jaxinfer.kernels.tiles import Shape
 from jaxinfer.kernels.unpacking import decode, line_up
 
@@ -28,14 +28,6 @@ TILE_BYTES = 2 * 2**20  # of one operand: long transfers, yet well inside the 16
 CHUNK = 512  # inputs unpacked at a time
 SIDES = (128, 256, 512, 1024, 2048, 4096)  # that the tuner tries
 SHORT = 512  # rows, up to which floats take our kernel too
-
-
-class Visits(NamedTuple):
-    """The steps of the grid. Each multiplies a whole tile of rows by one group's weight, and keeps that group's."""
-
-    group: Int[Array, " visits"]
-    tile: Int[Array, " visits"]
-    starts: Int[Array, " groups+1"]
 
 
 class Band(NamedTuple):
@@ -60,7 +52,7 @@ def dense(x: Float[Array, "tokens in"], weight: Array | Packed, dtype: DTypeLike
     if weight.turned_rows is None:  # one scale a row; XLA unpacks inside its own matmul
         [codes] = decode(weight.codes, weight.kind)
         codes = codes if weight.zeros is None else codes - weight.zeros
-        return (_dot(x, codes, turned=False) * weight.scales[:, 0]).astype(dtype)
+        return (dot(x, codes, turned=False) * weight.scales[:, 0]).astype(dtype)
     # Every tile of rows unpacks the weight anew, so tiles are as tall as memory allows.
     tokens, room = len(x), 2 * TILE_BYTES // (weight.shape[1] * x.dtype.itemsize)
     height = tile_height(tokens, most=max(LANES, min(512, pl.next_power_of_2(room + 1) // 2)))
@@ -83,7 +75,7 @@ def grouped(
 
     A packed weight is turned, and if it has an order, that is one for each row.
     """
-    visits, count = _visits(starts, height, len(x) // height)
+    visits, count = plan_visits(starts, height, len(x) // height)
     _, outputs, inputs = weight.shape
     if isinstance(weight, Packed):
         stack = jax.tree.map(partial(in_hbm, hardware=hardware), replace(weight, order=None))
@@ -97,7 +89,7 @@ def grouped(
     default = Tile(2048, min(2048, TILE_BYTES // (_tile_side(inputs, most=2048) * itemsize)))
     tile = hardware.tiling("gmm", _shape(x, weight, outputs), default, most_inputs=SIDES, most_outputs=SIDES)
     tiling = height, _tile_side(inputs, tile.most_inputs), _tile_side(outputs, tile.most_outputs)
-    with jax.default_matmul_precision(_precision(x)):
+    with jax.default_matmul_precision(precision(x)):
         return gmm(x, stored, jnp.diff(starts), dtype, tiling, transpose_rhs=not turned, interpret=hardware.interpret)
 
 
@@ -107,28 +99,12 @@ def _shape(x: Array, weight: Array | Packed, outputs: int) -> Shape:
     return {**sizes, "weight": form, "dtype": x.dtype.name}
 
 
-def _precision(x: Array) -> str:
-    return "highest" if x.dtype == jnp.float32 else "default"
-
-
 def _tile_side(size: int, most: int) -> int:
     """All of `size`, or else the multiple of the lane count that cuts it most evenly into parts of at most `most`."""
     if size <= most:
         return size
     parts = pl.cdiv(size, max(1, most // LANES) * LANES)
     return pl.cdiv(size, parts * LANES) * LANES
-
-
-def _visits(starts: Int[Array, " groups+1"], height: int, tiles: int) -> tuple[Visits, Array]:
-    """Also how many are needed. That is at least one, which keeps no row if no group has any."""
-    first = starts[:-1] // height
-    counts = jnp.where(starts[1:] > starts[:-1], pl.cdiv(starts[1:], height) - first, 0)
-    # Masked sums fuse into few operations, which a cumulative sum and gathers would not.
-    index, visit = jnp.arange(len(counts)), jnp.arange(tiles + len(counts) - 1)[:, None]
-    before = jnp.where(index < index[:, None], counts, 0).sum(axis=1)
-    within = (before <= visit) & (visit < before + counts)
-    group, tile = (jnp.where(within, value, 0).sum(axis=1) for value in (index, first + visit - before))
-    return Visits(group, tile, starts), jnp.maximum(counts.sum(), 1)
 
 
 def _product(
@@ -181,7 +157,7 @@ def _product(
 
 def _kernel(turned: bool, visits: Visits, x: Any, weight: Any, out: Any) -> None:
     group, tile = visits.group[pl.program_id(1)], visits.tile[pl.program_id(1)]
-    result = _times_packed(x, weight) if isinstance(weight, Packed) else _dot(x[...], weight[...], turned)
+    result = _times_packed(x, weight) if isinstance(weight, Packed) else dot(x[...], weight[...], turned)
     row = tile * len(result) + lax.broadcasted_iota(jnp.int32, result.shape, 0)
     ours = (row >= visits.starts[group]) & (row < visits.starts[group + 1])
     out[...] = jnp.where(ours, result, out[...].astype(jnp.float32)).astype(out.dtype)
@@ -207,7 +183,7 @@ def _times_packed(x: Any, weight: Packed) -> Float[Array, "height band"]:
             values -= by_run(weight.zeros)
         if run:
             values *= by_run(weight.scales)
-        return total + _dot(x[:, span(1)], values.reshape(size, band), turned=True)
+        return total + dot(x[:, span(1)], values.reshape(size, band), turned=True)
 
     total = jnp.zeros((height, band), jnp.float32)
     if inputs >= chunk:
@@ -215,8 +191,3 @@ def _times_packed(x: Any, weight: Packed) -> Float[Array, "height band"]:
     if inputs % chunk:
         total = add(inputs % chunk, inputs // chunk, total)
     return total if run else total * weight.scales[...].astype(jnp.float32)[:1]
-
-
-def _dot(x: Array, weight: Array, turned: bool) -> Array:
-    contraction = ((1,), (0 if turned else 1,)), ((), ())
-    return lax.dot_general(x, weight.astype(x.dtype), contraction, _precision(x), jnp.float32)
