@@ -1,5 +1,6 @@
 """The one owner of the sequences' memory. The scheduler asks it to match, reserve, commit and release."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -112,6 +113,17 @@ class CacheManager:
                 if self._snapshots is None or key in self._snapshots:
                     longest = length
         return longest
+
+    def likely_match(self, memory: Allocation, most: int) -> int:
+        """An estimate of `match` from a few look-ups: a prefix loses its last pages first, so one can bisect."""
+
+        def is_missing(page: int) -> bool:
+            return not self._pool.is_published((self._longest, memory.keys[page]))
+
+        pages = range(most // self._page_size if self._prefix_cache else 0)
+        if not pages or is_missing(0):  # most prompts then need only their first key
+            return 0
+        return bisect_left(pages, True, key=is_missing) * self._page_size
 
     def awaits_snapshot(self, memory: Allocation, most: int) -> bool:
         """Whether the step that is being scheduled leaves one within the first `most` tokens."""

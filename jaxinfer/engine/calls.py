@@ -16,6 +16,7 @@ from jaxinfer.kernels.probes.base import Probe
 from jaxinfer.kernels.probes.matmuls import ExpertsProbe, MatmulProbe
 from jaxinfer.kernels.probes.recurrence import RecurrenceProbe
 from jaxinfer.kernels.probes.routing import RoutingProbe
+from jaxinfer.layers.dispatch import rows_at_once
 from jaxinfer.layers.linear import Linear
 from jaxinfer.layers.moe import Experts
 from jaxinfer.layers.recurrence import Recurrence
@@ -56,9 +57,8 @@ def all_calls(engine_config: EngineConfig, tokens: int, chunks: tuple[Chunk, ...
             elif isinstance(module, Experts) and experts:
                 yield RoutingProbe(tokens, experts, experts.count, experts.selection_bias)
                 stacks = module.gate_up, module.down, module.gate_up_bias, module.down_bias
-                yield ExpertsProbe(
-                    tokens, ExpertWeights(*map(local, stacks)), module.gate, experts.count, experts.top_k
-                )
+                rows = rows_at_once(module.shards, tokens)
+                yield ExpertsProbe(rows, ExpertWeights(*map(local, stacks)), module.gate, experts.count, experts.top_k)
     if tokens <= sizes.max_num_seqs:  # the head takes one row a sequence
         head = model.embed.table if model.head.weight is None else model.head.weight
         yield MatmulProbe(bucket_for(tokens, sizes.row_buckets), local(head), jnp.float32)

@@ -20,7 +20,7 @@ from jaxinfer.engine.sizes import Sizes, adaptive_draft_lengths
 from jaxinfer.engine.states import share_out_states
 from jaxinfer.errors import InvalidOption
 from jaxinfer.kernels import Choice, Kernels, triton
-from jaxinfer.layers.dispatch import ROWS_AT_ONCE
+from jaxinfer.layers.dispatch import rows_at_once
 from jaxinfer.layers.vision.attention import MOST_SCORES
 from jaxinfer.models import Decoder, ModelConfig, abstract_weights
 from jaxinfer.models.drafters import Builder, open_drafter
@@ -282,11 +282,10 @@ def _working_bytes(model: Decoder, sizes: Sizes, drafts: int) -> int:
     if config.recurrent:  # float32 copies of its channels, for the tokens and for each sequence's pending ones
         rows = sizes.max_step_tokens + sizes.max_num_seqs * (1 + drafts)
         temporaries += 8 * rows * sum(config.recurrent.channels.values())
-    if (
-        config.experts and model.shards.ranks > 1
-    ):  # all ranks' tokens and their results, and the kernels' copies of some
-        rows = model.shards.ranks * sizes.max_step_tokens
-        temporaries += (rows + 2 * config.experts.top_k * min(rows, ROWS_AT_ONCE)) * config.hidden_size
+    if config.experts and model.shards.ranks > 1:
+        arriving = model.shards.ranks * sizes.max_step_tokens  # rows, and their results
+        assignments = config.experts.top_k * rows_at_once(model.shards, sizes.max_step_tokens)
+        temporaries += (2 * arriving + 2 * assignments) * config.hidden_size
     return _bytes(state) + max(4 * temporaries, _tower_bytes(config, sizes))
 
 

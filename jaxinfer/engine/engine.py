@@ -16,6 +16,7 @@ import numpy as np
 from jaxinfer import exiting
 from jaxinfer.engine import startup, warmup
 from jaxinfer.engine.admission import check_images, check_request
+from jaxinfer.engine.expert_load import LoadReader
 from jaxinfer.engine.loop import Loop, Stats
 from jaxinfer.engine.memory import explaining_out_of_memory
 from jaxinfer.engine.options import EngineOptions
@@ -60,7 +61,8 @@ class Engine:
         vocabulary: Vocabulary | None = None,
         end_ids: abc.Iterable[int] = (),
     ) -> None:
-        self._runner, self._loop = runner, Loop(runner, prefix_cache)
+        experts = LoadReader(runner) if runner.programs.engine_config.model.expert_layers else None
+        self._runner, self._loop = runner, Loop(runner, prefix_cache, experts)
         self._vocabulary, self._end_ids = vocabulary, frozenset(end_ids)
         self.engine_config = runner.programs.engine_config
         self.config, self.sizes = self.engine_config.model_config, self.engine_config.sizes
@@ -146,8 +148,8 @@ class Engine:
 
     def trace(self, token_ids: abc.Sequence[int]) -> Trace:
         chunks: list[Any] = []
-        self._read(token_ids, traced=chunks)
-        return Trace.join(token_ids, chunks)
+        sequence = self._read(token_ids, traced=chunks)
+        return Trace.join(token_ids, chunks, sequence.rank, self.engine_config)
 
     def update_params(self, tree: Params) -> None:
         """Swap the weights, once the requests under way have finished with the old ones."""
@@ -198,7 +200,7 @@ class Engine:
         images: tuple[Image, ...] = (),
         logits: list | None = None,
         traced: list | None = None,
-    ) -> None:
+    ) -> Sequence:
         """Compute every position of a prompt, so that the list given is filled."""
         done: queue.SimpleQueue[Update] = queue.SimpleQueue()
         request = Request(token_ids, SamplingParams(max_tokens=0), score_prompt=True, images=images)
@@ -210,6 +212,7 @@ class Engine:
                 raise error
         finally:
             ticket.cancel()
+        return sequence
 
     def _check_room(self, count: int) -> None:
         if self._refusal:

@@ -1,19 +1,22 @@
 """The forward pass, in compiled stages: the embedding, each kind of layer, and the output."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxinfer.engine.addressing import Tables, Upcoming, add_pages, address
-from jaxinfer.engine.compiled import RANK, Program, Shape
+from jaxinfer.engine.compiled import RANK, Program, Shape, abstract
 from jaxinfer.engine.config import EngineConfig
+from jaxinfer.engine.expert_load import Counts, count
 from jaxinfer.engine.inputs import unpack
 from jaxinfer.engine.params import Params
-from jaxinfer.engine.stack import Stack
+from jaxinfer.engine.stack import Routings, Stack
 from jaxinfer.engine.vision import Grids, Shown, VisionPrograms
 from jaxinfer.kernels.loops import CPU_MATMUL_OPTIONS, CPU_OPTIONS
 from jaxinfer.layers.batch import Batch
@@ -36,6 +39,7 @@ class Cache(NamedTuple):
     hidden: Float[Array, "max_step_tokens hidden"]  # the last step's output, so that the head has few shapes
     tapped: Tapped | None = None
     grids: Grids | None = None
+    expert_counts: Counts | None = None
 
 
 class Forward:
@@ -44,6 +48,7 @@ class Forward:
     def __init__(self, engine_config: EngineConfig, specs: Params, vision: VisionPrograms | None) -> None:
         """`specs` say how each parameter is sharded."""
         self._model, mesh, self._sizes = engine_config.model, engine_config.mesh, engine_config.sizes
+        self._mesh = mesh
         self._vision, self._taps = vision, engine_config.taps
         self._embed_graph = nnx.graphdef(self._model.embed)
         on_cpu = engine_config.kernels.native_cpu
@@ -54,6 +59,8 @@ class Forward:
         self._stack = Stack(mesh, self._model.layers, specs["layers"], layer_options)
         self._keep_hidden = Program(mesh, _keep_hidden, RANK, RANK, donate=(0,), options=options)
         self._tap = Program(mesh, _tap, RANK, RANK, donate=(0,), options=options)
+        scatter = engine_config.kernels.hardware.platform != "tpu"
+        self._count = Program(mesh, partial(count, scatter=scatter), RANK, RANK, donate=(0,), options=options)
 
     def __call__(
         self, params: Params, cache: Cache, upcoming: Upcoming, packed: Array, shown: Shown | None = None
@@ -61,25 +68,25 @@ class Forward:
         """Prefill, decode, or both together. `shown` are the step's images."""
         x, batch, tables = self._enter(params, cache, upcoming, packed, shown)
         states = [x]
+        routings: Routings = []
         if self._taps or shown:
-            layers = self._stack.bind(params["layers"], states if self._taps else None)
+            layers = self._stack.bind(params["layers"], routings, states if self._taps else None)
             x, pools = self._model(x, cache.pools, batch, self._deepened(layers, shown))
         else:
-            x, pools = self._stack(self._model, params["layers"], x, cache.pools, batch)
-        tapped = self._keep_taps(cache, states, upcoming)
-        return cache._replace(pools=pools, tables=tables, hidden=self._keep_hidden(cache.hidden, x), tapped=tapped)
+            x, pools, routings = self._stack(self._model, params["layers"], x, cache.pools, batch)
+        return self._leave(cache._replace(pools=pools, tables=tables), upcoming, x, states, routings)
 
     def watch(
         self, params: Params, cache: Cache, upcoming: Upcoming, packed: Array, shown: Shown | None
     ) -> tuple[Cache, list[Any]]:
         """Also gives the hidden state and the routing after the embedding and after each layer."""
         x, batch, tables = self._enter(params, cache, upcoming, packed, shown)
-        seen = [(x, None)]
-        layers = self._stack.bind_watched(params["layers"], seen)
+        states = [x]
+        routings: Routings = [None]
+        layers = self._stack.bind(params["layers"], routings, states)
         x, pools = self._model(x, cache.pools, batch, self._deepened(layers, shown))
-        tapped = self._keep_taps(cache, [state for state, _ in seen], upcoming)
-        hidden = self._keep_hidden(cache.hidden, x)
-        return cache._replace(pools=pools, tables=tables, hidden=hidden, tapped=tapped), seen
+        cache = self._leave(cache._replace(pools=pools, tables=tables), upcoming, x, states, routings)
+        return cache, list(zip(states, routings, strict=True))
 
     def takes_images(self, bucket: int) -> bool:
         return self._vision is not None and bucket in self._vision.step_buckets
@@ -102,9 +109,19 @@ class Forward:
         yield Shape(f"output, {size}", self._keep_hidden, (cache.hidden, x))
         if self._taps:
             yield Shape(f"taps, {size}", self._tap, (cache.tapped, [x] * len(self._taps), upcoming.position))
+        if cache.expert_counts is not None and (experts := self._model.config.experts):
+            chosen = abstract(self._mesh, RANK, jax.ShapeDtypeStruct((len(x), experts.top_k), jnp.int32))
+            by_layer = [chosen] * len(self._model.expert_layers)
+            yield Shape(f"counts, {size}", self._count, (cache.expert_counts, by_layer))
 
-    def _keep_taps(self, cache: Cache, states: list[Hidden], upcoming: Upcoming) -> Tapped | None:
-        return self._tap(cache.tapped, [states[tap] for tap in self._taps], upcoming.position) if self._taps else None
+    def _leave(self, cache: Cache, upcoming: Upcoming, x: Hidden, states: list[Hidden], routings: Routings) -> Cache:
+        """Keep what the head, a drafter and the metrics need of the step."""
+        if self._taps:
+            tapped = self._tap(cache.tapped, [states[tap] for tap in self._taps], upcoming.position)
+            cache = cache._replace(tapped=tapped)
+        if chosen := [routing.chosen for routing in routings if routing]:
+            cache = cache._replace(expert_counts=self._count(cache.expert_counts, chosen))
+        return cache._replace(hidden=self._keep_hidden(cache.hidden, x))
 
     def _enter(
         self, params: Params, cache: Cache, upcoming: Upcoming, packed: Array, shown: Shown | None

@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jaxinfer.cache.manager import CacheManager
+from jaxinfer.engine.expert_load import ExpertLoad, LoadReader
 from jaxinfer.engine.in_flight import InFlightStep
 from jaxinfer.engine.masks import Masks
+from jaxinfer.engine.ranks import choose_rank
 from jaxinfer.engine.request import FinishReason, Logprobs, Update
 from jaxinfer.engine.runner import Runner
 from jaxinfer.engine.scheduler import Scheduler
@@ -33,6 +35,7 @@ class Stats:
     step_rows: int = 0
     checked_drafts: int = 0
     accepted_drafts: int = 0
+    expert_load: ExpertLoad | None = None
     running: int = 0
     waiting: int = 0
     cache_use: float = 0.0
@@ -41,7 +44,8 @@ class Stats:
 class Loop:
     """Only one thread may use it, except for `stats`."""
 
-    def __init__(self, runner: Runner, prefix_cache: bool) -> None:
+    def __init__(self, runner: Runner, prefix_cache: bool, experts: LoadReader | None = None) -> None:
+        self._experts = experts
         self.runner, sizes = runner, runner.programs.sizes
         self.schedulers = []
         for _ in range(runner.ranks):
@@ -66,8 +70,7 @@ class Loop:
         if sequence.done:  # cancelled before it got here
             return
         if len(self.schedulers) > 1:
-            appeals = [scheduler.appeal(sequence) for scheduler in self.schedulers]
-            sequence.rank = appeals.index(max(appeals))
+            sequence.rank = choose_rank(self.schedulers, sequence, self.runner.programs.sizes.max_num_seqs)
         self.schedulers[sequence.rank].add(sequence)
         if sequence.costly:
             self._costly.add(sequence)
@@ -101,6 +104,8 @@ class Loop:
         if self._speculator:
             self._speculator.note_launch(only_decodes=current is not None and current.only_decodes)
         if previous:
+            if self._experts:
+                self._experts.before_collection(last=current is None)
             self._collect(previous)
             self._request_masks(current)
         if current:
@@ -111,6 +116,7 @@ class Loop:
     def stats(self) -> Stats:
         return replace(
             self._totals,
+            expert_load=self._experts.load if self._experts else None,
             running=sum(len(each.running) for each in self.schedulers),
             waiting=sum(len(each.queue.waiting) for each in self.schedulers),
             cache_use=sum(each.cache.use for each in self.schedulers) / len(self.schedulers),

@@ -149,7 +149,7 @@ class ModelDrafter:
         return self._through_layers(memory, layers, self._enter_step(*entering))
 
     def _through_layers(self, memory: Memory, layers: Params, entry: _Entry) -> Memory:
-        x, pools = self._stack(self._model, layers, entry.x, memory.pools, entry.batch)
+        x, pools, _ = self._stack(self._model, layers, entry.x, memory.pools, entry.batch)
         return Memory(pools, self._keep_last(memory.last, x, entry.slots, entry.last_rows))
 
     def _reads_of_draft(self, slots: np.ndarray, number: int) -> np.ndarray:

@@ -60,7 +60,7 @@ class Programs:
         self.gather = self._program(gather_ranks, RANK, WHOLE)
         self.set_pages = self._program(_set_pages, (RANK, RANK, WHOLE), RANK, donate=(0,))
         self.copy_state = self._program(_copy_state, (DEVICE, RANK), DEVICE, donate=(0,))
-        self.allocate = self._program(self._allocate_body, (), (Cache(DEVICE, RANK, RANK, RANK, RANK), RANK))  # type: ignore[arg-type]
+        self.allocate = self._program(self._allocate_body, (), (Cache(DEVICE, *[RANK] * 5), RANK))  # type: ignore[arg-type]
 
     def forward_for(self, packed: Any, shown: Shown | None = None) -> Callable[..., Cache]:
         """`forward`, or for a large step its stages launched one by one, so that one layer is compiled for all."""
@@ -109,6 +109,8 @@ class Programs:
         yield Shape("feedback", self.sampler.feedback, (sampler_state, from_host(RANK, (1,))))
         prefix = from_host(WHOLE, (sizes.pages_per_seq, sizes.groups.tables))
         yield Shape("set_pages", self.set_pages, (cache.tables, from_host(RANK, (1,)), prefix))
+        if cache.expert_counts is not None:
+            yield Shape("experts' counts", self.gather, (cache.expert_counts,))
         if sizes.snapshots:
             yield Shape("copy_state", self.copy_state, (cache.pools[sizes.groups.pools :], from_host(RANK, (2,))))
         if self.drafter:
@@ -147,7 +149,7 @@ class Programs:
         config, sizes = self.engine_config.model_config, self.sizes
         slots, pool = sizes.max_num_seqs + 1, self.engine_config.pool_shape
         hidden = jnp.zeros((sizes.max_step_tokens, config.hidden_size), self.engine_config.kernels.activation_dtype)
-        taps = len(self.engine_config.taps)
+        taps, expert_layers = len(self.engine_config.taps), len(self.engine_config.model.expert_layers)
         memories = (pool,) * sizes.groups.pools + self.engine_config.state_shapes
         cache = Cache(
             jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), memories),
@@ -155,6 +157,7 @@ class Programs:
             hidden,
             Tapped(jnp.tile(hidden, (1, taps)), jnp.zeros(slots, jnp.int32)) if taps else None,
             jnp.zeros((slots, MOST_IMAGES, 3), jnp.int32) if config.vision and config.vision.rope_axes else None,
+            jnp.zeros((expert_layers, config.num_experts), jnp.uint32) if expert_layers else None,
         )
         return cache, SamplerState.initial(slots, config.vocab_size, sizes.max_model_len, sizes.max_drafts)
 

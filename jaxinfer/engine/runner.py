@@ -195,6 +195,13 @@ class Runner:
         """For each of these rows of the last forward pass, the logprobs of its `labels` as the next token."""
         return self.programs.label_logprobs(self._head(rows), self._put(labels))
 
+    @_command
+    def expert_counts(self) -> jax.Array:
+        """Every rank's, up to the last forward pass."""
+        counts = self.programs.gather(self.cache.expert_counts)
+        counts.copy_to_host_async()
+        return counts
+
     def has_seen(self, digest: bytes) -> bool:
         return digest in self._images
 

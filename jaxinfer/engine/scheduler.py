@@ -39,6 +39,15 @@ class Work:
         return placed[::-1]
 
 
+class Appeal(NamedTuple):
+    """Of a rank to a new sequence. It is higher where that would start sooner."""
+
+    has_slot: bool
+    displaces: bool  # it may take a running sequence's slot
+    spare_slots: int  # after those that wait; at most 1
+    spare_tokens: int  # of the cache, likewise
+
+
 class Scheduler:
     """Running sequences decode first, and prompts get the tokens that are left, in the order of the `FairQueue`.
 
@@ -62,12 +71,16 @@ class Scheduler:
             return
         self.queue.remove(sequence)
 
-    def appeal(self, sequence: Sequence) -> tuple[int, ...]:
-        """Higher where a new sequence would start sooner: by a free slot, one that it may take, and free cache."""
+    @property
+    def sequences(self) -> int:
+        return len(self.running) + len(self.queue.waiting)
+
+    def appeal(self, sequence: Sequence) -> Appeal:
         spare_slots = self.cache.free_slots - len(self.queue.waiting)
         next_in_line = not self.queue.has_client_waiting(sequence)
         displaces = spare_slots < 1 and next_in_line and self.queue.may_displace_any(sequence)
-        return spare_slots > 0, displaces, min(spare_slots, 1), self.cache.free_tokens - self.queue.waiting_tokens
+        spare_tokens = self.cache.free_tokens - self.queue.waiting_tokens
+        return Appeal(spare_slots > 0, displaces, min(spare_slots, 1), spare_tokens)
 
     def decoding(self, paused: Container[Sequence]) -> list[Sequence]:
         return [sequence for sequence in self.running if sequence.decoding and sequence not in paused]

@@ -177,6 +177,8 @@ def rehearsals(runner: Runner) -> list[Callable[[], None]]:
         partial(runner.pool, filled(sizes.max_step_tokens)),
         partial(runner.score_labels, filled(sizes.score_rows), no_labels),
     ]
+    if runner.programs.engine_config.model.expert_layers:
+        calls.append(runner.expert_counts)
     if sizes.snapshots:
         calls.append(partial(runner.copy_state, filled(2, sizes.max_num_seqs)))
     if vision := config.vision:  # only the smallest view, since the largest can take minutes

@@ -81,7 +81,9 @@ class Experts(nnx.Module):
         self.kernels = scope.kernels
 
     def __call__(self, x: Float[Array, "tokens hidden"], routing: Routing) -> Float[Array, "tokens hidden"]:
-        return choose_dispatcher(self.shards)(self._compute, x, routing, self.shards, self.local)
+        top_k, step_bytes = routing.chosen.shape[1], x.size * x.dtype.itemsize
+        dispatch = choose_dispatcher(self.shards, self.kernels.hardware, self.local, top_k, step_bytes)
+        return dispatch(self._compute, x, routing)
 
     def _compute(self, x: Float[Array, "rows hidden"], routing: Routing) -> Float[Array, "rows hidden"]:
         chosen = routing.chosen
@@ -110,9 +112,9 @@ class Moe(nnx.Module):
         self.shared = Mlp(scope / "shared", config, experts.shared_width) if experts.shared_width else None
         self.shared_gate = scope.float32(scope.take("shared_gate.weight", 1, hidden)) if experts.shared_gate else None
 
-    def __call__(self, x: Float[Array, "tokens hidden"], live: Bool[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
+    def __call__(self, x: Float[Array, "tokens hidden"], routing: Routing) -> Float[Array, "tokens hidden"]:
         """This device's term of the output. The shared MLP's term joins it, so that one all-reduce serves both."""
-        y = self.experts(x if self.to_latent is None else self.to_latent(x), self.router(x, live))
+        y = self.experts(x if self.to_latent is None else self.to_latent(x), routing)
         if self.from_latent is not None:
             y = self.from_latent(y)
         if self.shared is None:
@@ -135,10 +137,10 @@ class SideBySideMoe(Moe):
         self.shared_norm, self.shared_output_norm = norm("shared_norm"), norm("shared_output_norm")
         self.shards = scope.shards
 
-    def __call__(self, x: Float[Array, "tokens hidden"], live: Bool[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
+    def __call__(self, x: Float[Array, "tokens hidden"], routing: Routing) -> Float[Array, "tokens hidden"]:
         """The whole output, since a norm needs a whole sum. One all-reduce still serves both."""
         assert self.shared is not None
-        terms = self.experts(self.experts_norm(x), self.router(x, live)), self.shared(self.shared_norm(x))
+        terms = self.experts(self.experts_norm(x), routing), self.shared(self.shared_norm(x))
         routed, shared = self.shards.sum(jnp.stack(terms))
         return self.experts_output_norm(routed) + self.shared_output_norm(shared)
 

@@ -18,6 +18,7 @@ class Shards:
     ep: int
     tp: int
     ranks: int = 1  # data ranks that share one copy of the experts: all with `dp_attention`, and otherwise one
+    ragged: bool = False  # whether `ragged_all_to_all` runs between those ranks
 
     @property
     def count(self) -> int:

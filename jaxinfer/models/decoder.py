@@ -16,9 +16,11 @@ from jaxtyping import Array, Float
 from jaxinfer.cache.groups import CacheGroups
 from jaxinfer.kernels import Kernels
 from jaxinfer.kernels.attention.layout import AttentionSpec
+from jaxinfer.kernels.routing.spec import Routing
 from jaxinfer.layers.attention import Attention, SharedCacheAttention
 from jaxinfer.layers.batch import Batch
 from jaxinfer.layers.config import ModelConfig
+from jaxinfer.layers.dispatch import has_ragged_all_to_all
 from jaxinfer.layers.embedding import Embedding, Head
 from jaxinfer.layers.latent_attention import LatentAttention
 from jaxinfer.layers.mlp import LayerInputMlp, Mlp
@@ -39,7 +41,9 @@ LayerFunction = Callable[[Hidden, Memory, Batch], tuple[Hidden, Memory]]
 def root_scope(
     config: ModelConfig, weights: Weights, mesh: Mesh | AbstractMesh, kernels: Kernels, dp_attention: bool = False
 ) -> Scope:
-    shards = Shards(mesh.shape[EXPERT], mesh.shape[TENSOR], ranks=mesh.shape[DATA] if dp_attention else 1)
+    shards = Shards(mesh.shape[EXPERT], mesh.shape[TENSOR])
+    if dp_attention:
+        shards = replace(shards, ranks=mesh.shape[DATA], ragged=has_ragged_all_to_all(mesh, kernels.hardware))
     return Scope(weights, shards, kernels, quantizer=config.quantizer)
 
 
@@ -75,6 +79,10 @@ class Decoder(nnx.Module):
     @property
     def attention_layers(self) -> list["Layer"]:
         return [layer for layer in self.layers if layer.attention is not None]
+
+    @property
+    def expert_layers(self) -> list[int]:
+        return [index for index, layer in enumerate(self.layers) if isinstance(layer.mlp, Moe)]
 
     def state_shapes(self, rows: int, drafts: int) -> tuple[Memory, ...]:
         """Of the other layers, on one device."""
@@ -123,8 +131,12 @@ class Layer(nnx.Module):
 
     def __call__(self, x: Hidden, memory: Memory, batch: Batch) -> tuple[Hidden, Memory]:
         """The `memory` comes back with these tokens in it."""
+        return self.with_routing(x, memory, batch)[:2]
+
+    def with_routing(self, x: Hidden, memory: Memory, batch: Batch) -> tuple[Hidden, Memory, Routing | None]:
         x, memory = self.attend(x, memory, batch)
-        return self.feed_forward(x, batch), memory
+        x, routing = self.feed_forward(x, batch)
+        return x, memory, routing
 
     def attend(self, x: Hidden, memory: Memory, batch: Batch) -> tuple[Hidden, Memory]:
         mixer = self.recurrence if self.attention is None else self.attention
@@ -133,15 +145,19 @@ class Layer(nnx.Module):
         term, memory = mixer(self.attention_norm(x), memory, batch)
         return self._add(x, self.shards.sum(term), self.attention_output_norm), memory
 
-    def feed_forward(self, x: Hidden, batch: Batch) -> Hidden:
+    def feed_forward(self, x: Hidden, batch: Batch) -> tuple[Hidden, Routing | None]:
         if self.mlp is None or self.mlp_norm is None:
-            return x
-        y = self.mlp_norm(x)
-        term = self.mlp(y, batch.live) if isinstance(self.mlp, Moe) else self.mlp(y)
+            return x, None
+        y, routing = self.mlp_norm(x), None
+        if isinstance(self.mlp, Moe):
+            routing = self.mlp.router(y, batch.live)
+            term = self.mlp(y, routing)
+        else:
+            term = self.mlp(y)
         x = self._add(x, term if isinstance(self.mlp, SideBySideMoe) else self.shards.sum(term), self.mlp_output_norm)
         if self.input_mlp is not None:
             x += self.input_mlp(x, *batch.layer_inputs)
-        return x if self.scale is None else (x * self.scale[...]).astype(x.dtype)
+        return x if self.scale is None else (x * self.scale[...]).astype(x.dtype), routing
 
     def _add(self, x: Hidden, y: Hidden, norm: RmsNorm | None) -> Hidden:
         """`y` is a branch's output. Summing each device's term of it is one of the layer's two all-reduces."""

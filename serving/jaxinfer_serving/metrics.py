@@ -11,6 +11,7 @@ from prometheus_client import Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 if TYPE_CHECKING:
+    from jaxinfer.engine.expert_load import ExpertLoad
     from jaxinfer.engine.loop import Stats
     from jaxinfer.text.pipeline import Job
 
@@ -66,3 +67,19 @@ class _Snapshot:
             yield GaugeMetricFamily(f"jaxinfer:{name}", doc, value)
         yield from self.metrics.first_token.collect()
         yield from self.metrics.between_tokens.collect()
+        if stats.expert_load:
+            yield from _expert_metrics(stats.expert_load)
+
+
+def _expert_metrics(load: ExpertLoad) -> Iterator[Metric]:
+    """A series for each expert of each layer would be 15,000 for DeepSeek-V3, so each metric has one label."""
+    for label, by_layer in (("expert", load.experts), ("device", load.devices)):
+        doc = f"Tokens routed to each {label}, summed over the layers."
+        tokens = CounterMetricFamily(f"jaxinfer:moe_{label}_tokens_total", doc, labels=[label])
+        for number, total in enumerate(map(sum, zip(*(each.tolist() for each in by_layer.values()), strict=True))):
+            tokens.add_metric([str(number)], total)
+        doc = f"The busiest {label}'s tokens over the mean, in each layer. 1 is even."
+        imbalance = GaugeMetricFamily(f"jaxinfer:moe_{label}_imbalance_ratio", doc, labels=["layer"])
+        for layer, counts in by_layer.items():
+            imbalance.add_metric([str(layer)], counts.max() / counts.mean() if counts.any() else 1)
+        yield from (tokens, imbalance)

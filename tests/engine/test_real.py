@@ -19,10 +19,17 @@ def assert_matches(updates, case):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize(("model", "ep", "tp"), [(real.SMOLLM, 1, 1), (real.GRANITE, 1, 1), (real.GRANITE, 2, 2)])
-def test_greedy_tokens_and_logprobs_are_those_of_transformers_alone_and_in_a_batch(model, ep, tp):
+@pytest.mark.parametrize(
+    ("model", "mesh"),
+    [
+        (real.SMOLLM, {"tp": 1}),
+        (real.GRANITE, {"tp": 1}),
+        (real.GRANITE, {"dp": 2, "ep": 2, "dp_attention": True}),
+    ],
+)
+def test_greedy_tokens_and_logprobs_are_those_of_transformers_alone_and_in_a_batch(model, mesh):
     options = EngineOptions(
-        dtype="float32", ep=ep, tp=tp, max_num_seqs=8, max_model_len=1024, kv_cache_tokens=2048, prefix_cache=False
+        dtype="float32", **mesh, max_num_seqs=8, max_model_len=1024, kv_cache_tokens=2048, prefix_cache=False
     )
     cases = real.cases(model)
     with closing(Engine.load(real.fetch(model), options)) as engine:

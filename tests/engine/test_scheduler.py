@@ -166,6 +166,33 @@ def test_a_newcomer_goes_to_the_rank_where_it_may_displace():
     assert steps_to_first_token(engine, chat) == FIRST_TOKEN
 
 
+@pytest.mark.parametrize("model", [{}, {"windows": (8, None)}, {"windows": (8,)}, {"snapshots": 8}])
+def test_a_conversation_returns_to_the_rank_that_holds_most_of_it(model):
+    engine = ToyEngine(ranks=3, **model)
+    turns = [engine.submit([1] * 8 + [number] * 13, 2)[0] for number in (0, 1, 2)]
+    engine.finish()
+    for turn in turns[::-1]:
+        [later] = engine.submit([*turn.tokens, 0], 30)
+        engine.step()
+        assert (later.rank, later.cached_tokens) == (turn.rank, 20)
+    assert [turn.rank for turn in turns] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "ranks"),
+    [
+        ({"slots": 16}, [0, 0, 0, 1, 0, 1]),  # it is never more than three ahead
+        ({"slots": 2}, [0, 0, 1, 1]),
+        ({"slots": 16, "blocks": 12}, [0, 0, 1]),
+    ],
+)
+def test_the_rank_with_the_prefix_is_passed_over_once_it_is_much_busier_or_full(sizes, ranks):
+    engine = ToyEngine(ranks=2, **sizes)
+    engine.submit([1] * 21)
+    engine.finish()
+    assert [engine.submit([1] * 20 + [2] * 4)[0].rank for _ in ranks] == ranks
+
+
 @pytest.mark.parametrize("drafts", [0, 3])
 def test_the_next_turn_of_a_conversation_finds_the_whole_reply_cached(drafts):
     engine = ToyEngine(drafts=drafts)

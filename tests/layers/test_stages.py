@@ -29,7 +29,8 @@ def test_vision_gives_the_embeddings_of_transformers():
 def test_padding_tokens_go_to_no_expert():
     moe = loaded(build(tiny.checkpoint("granitemoe")).layers[0].mlp)
     live = np.arange(8) < 5
-    y = jax.jit(moe.__call__)(np.random.RandomState(0).standard_normal((8, 64)).astype(np.float32), live)
+    x = np.random.RandomState(0).standard_normal((8, 64)).astype(np.float32)
+    y = jax.jit(lambda x: moe(x, moe.router(x, live)))(x)
     np.testing.assert_array_equal(np.asarray(y).any(axis=1), live)
 
 

@@ -2,8 +2,12 @@ import json
 import re
 
 import jsonschema
+import numpy as np
+from jaxinfer_serving.metrics import Metrics
 from prometheus_client.parser import text_string_to_metric_families
 
+from jaxinfer.engine.expert_load import ExpertLoad
+from jaxinfer.engine.loop import Stats
 from jaxinfer.sampling import SamplingParams
 from tests.serving.servers import HELLO, serving, until
 from tests.text.fake_engine import fake_pipeline
@@ -67,6 +71,23 @@ def test_metrics_count_tokens_and_requests(pipeline, tmp_path):
     assert gained["tokens_predicted_total"] == 2 * usage["completion_tokens"]
     assert gained["time_to_first_token_seconds_count"] == gained["inter_token_latency_seconds_count"] == 2
     assert {"requests_processing", "requests_deferred", "kv_cache_usage_ratio", "n_decode_total"} < set(gained)
+
+
+def test_metrics_give_the_load_on_each_expert_and_device():
+    experts = {1: np.array([6, 0, 1, 1]), 3: np.array([2, 2, 2, 2])}
+    load = ExpertLoad(experts, devices={1: np.array([6, 2]), 3: np.array([4, 4])})
+    families = text_string_to_metric_families(Metrics().render(Stats(expert_load=load)).decode())
+    found = {
+        family.name.removeprefix("jaxinfer:moe_"): [(*each.labels.items(), each.value) for each in family.samples]
+        for family in families
+        if "moe" in family.name
+    }
+    assert found == {
+        "expert_tokens": [(("expert", str(number)), total) for number, total in enumerate([8, 2, 3, 3])],
+        "device_tokens": [(("device", "0"), 10), (("device", "1"), 6)],
+        "expert_imbalance_ratio": [(("layer", "1"), 3), (("layer", "3"), 1)],
+        "device_imbalance_ratio": [(("layer", "1"), 1.5), (("layer", "3"), 1)],
+    }
 
 
 def test_the_openapi_document_accepts_good_bodies_and_rejects_bad_ones(client):

@@ -71,7 +71,7 @@ def test_the_reference_has_the_layers_of_transformers(name):
     [
         (checkpoints.mtp, {}),
         (checkpoints.eagle3_original, {}),
-        pytest.param(checkpoints.glm_mtp, {}, marks=pytest.mark.slow),
+        pytest.param(checkpoints.glm_mtp, {"dp": 2, "dp_attention": True}, marks=pytest.mark.slow),
         pytest.param(checkpoints.hybrid_mtp, {}, marks=pytest.mark.slow),
         pytest.param(checkpoints.draft_model, {"dp": 2, "tp": 2}, marks=pytest.mark.slow),
         pytest.param(checkpoints.eagle3_speculators, {"tp": 2, "kernels": "gpu"}, marks=pytest.mark.slow),

@@ -139,7 +139,8 @@ class FakeEngine:
         totals = {"prompt_tokens": sum(len(each.prompt) for each in self.requests), "generated_tokens": self.generated}
         timing = {"prompt_seconds": 1.0, "decode_seconds": 1.0, "steps": self.steps, "step_rows": self.generated}
         drafts = {"checked_drafts": 0, "accepted_drafts": 0}
-        return SimpleNamespace(**totals, **timing, **drafts, running=len(self.live), waiting=0, cache_use=0.0)
+        gauges = {"running": len(self.live), "waiting": 0, "cache_use": 0.0}
+        return SimpleNamespace(**totals, **timing, **drafts, **gauges, expert_load=None)
 
     def fail(self, error):
         """As when a step raises."""
