@@ -1,4 +1,4 @@
-"""A model's folder in an object store, copied to the local cache and kept in step with it."""
+"""A model's folder in an object store, copied to the local cache and kept in step with it, or read in place."""
 
 import fcntl
 import hashlib
@@ -31,6 +31,7 @@ class Bucket:
     url: str
     folder: Path
     store: fsspec.AbstractFileSystem
+    root: str  # the URL as the store spells it
     objects: dict[str, dict[str, Any]]  # what the store says of each, by its path in the model
     commit = None
     cache_variable = "XDG_CACHE_HOME"
@@ -42,7 +43,7 @@ class Bucket:
         with _explained(url, "cannot be read", "check its name and this machine's credentials"):
             store, root = fsspec.url_to_fs(url)
             objects = _list_model(store, root, url)
-        bucket = cls(url, _cache_folder(url), store, objects)
+        bucket = cls(url, _cache_folder(url), store, root, objects)
         with _explained(url, f"cannot be copied to {bucket.folder}", f"set {cls.cache_variable} to another folder"):
             bucket._drop_stale_copies()
         bucket.fetch(SMALL_FILES, progress=False)
@@ -66,6 +67,16 @@ class Bucket:
             finally:
                 transfers.shutdown(cancel_futures=True)
 
+    def read(self, name: str, start: int, stop: int) -> bytes:
+        return self.store.cat_file(self.objects[name]["name"], start=start, end=stop)
+
+    def check_unchanged(self, names: Sequence[str]) -> None:
+        with _explained(self.url, "cannot be read", "run the command again"):
+            objects = _list_model(self.store, self.root, self.url)
+        for name in names:
+            if _version(objects.get(name, {})) != _version(self.objects[name]):
+                raise CheckpointError(f"{self.url}/{name} was replaced while it was being read; run the command again")
+
     def _copy(self, drafts: Path, name: str) -> None:
         """The file takes its name only once it is whole."""
         draft, target = drafts / name, self.folder / name
@@ -79,7 +90,7 @@ class Bucket:
         draft.replace(target)
 
     def _drop_stale_copies(self) -> None:
-        versions = {name: [str(info.get(key)) for key in _VERSION_FIELDS] for name, info in self.objects.items()}
+        versions = {name: _version(info) for name, info in self.objects.items()}
         record = self.folder / _VERSIONS
         self.folder.mkdir(parents=True, exist_ok=True)
         with _locked(self.folder):
@@ -103,6 +114,10 @@ def _list_model(store: fsspec.AbstractFileSystem, root: str, url: str) -> dict[s
         raise CheckpointError(f"{url} has no config.json; give the folder that holds it and the weights") from None
     found = {path.removeprefix(f"{root}/"): info for path, info in store.find(root, detail=True).items()}
     return {name: info for name, info in found.items() if info["type"] == "file" and _is_plain_path(name)}
+
+
+def _version(info: dict[str, Any]) -> list[str]:
+    return [str(info.get(key)) for key in _VERSION_FIELDS]
 
 
 def _is_plain_path(name: str) -> bool:

@@ -1,7 +1,7 @@
 """All the tensors of a Hugging Face folder, under their PyTorch names."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import cache
 from pathlib import Path
 
@@ -12,22 +12,26 @@ from jaxinfer_convert.torch_file import open_torch_file
 
 log = logging.getLogger(__name__)
 
+Headers = Mapping[Path, Mapping[str, Source]]
+"""The tensors of files that are read in place, by the path that each file would have if it were downloaded."""
 
-def find_weights(folder: Path) -> Path | None:
+
+def find_weights(folder: Path, in_place: Container[Path] = ()) -> Path | None:
     """The weight file to use, or the index of its shards."""
-    names = (name + suffix for name in WEIGHT_FILES for suffix in ("", ".index.json"))
-    return next((folder / name for name in names if (folder / name).exists()), None)
+    paths = (folder / (name + suffix) for name in WEIGHT_FILES for suffix in ("", ".index.json"))
+    return next((path for path in paths if path in in_place or path.exists()), None)
 
 
-def open_checkpoint(folder: Path) -> dict[str, Source]:
+def open_checkpoint(folder: Path, in_place: Headers | None = None) -> dict[str, Source]:
     """Read the headers, and no data. Of a sharded checkpoint, only the files that the index lists are opened."""
-    path = find_weights(folder)
+    in_place = in_place or {}
+    path = find_weights(folder, in_place)
     if path is None:
         raise _no_weights(folder)
     if path.suffix != ".json":
-        return dict(_open(path))
+        return dict(_open(path, in_place))
     index = read_index(path)
-    shards = {shard: _open(folder / shard) for shard in sorted(set(index.values()))}
+    shards = {shard: _open(folder / shard, in_place) for shard in sorted(set(index.values()))}
     for name, shard in index.items():
         if name not in shards[shard]:
             raise CheckpointError(f"{folder / shard} lacks {name}, which {path.name} places there; download both again")
@@ -42,7 +46,9 @@ def _warn_once(warning: str) -> None:
     log.warning(warning)
 
 
-def _open(path: Path) -> Mapping[str, Source]:
+def _open(path: Path, in_place: Headers) -> Mapping[str, Source]:
+    if path in in_place:
+        return in_place[path]
     return open_safetensors(path) if path.suffix == ".safetensors" else open_torch_file(path)
 
 

@@ -42,6 +42,18 @@ class Snapshot:
     def fetch(self, patterns: Sequence[str], progress: bool) -> None:
         _download(self.repo, self.commit, patterns, progress)
 
+    def read(self, name: str, start: int, stop: int) -> bytes:
+        from huggingface_hub import constants, hf_hub_url, utils
+
+        url = hf_hub_url(self.repo, name, revision=self.commit)
+        headers = utils.build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        response = utils.http_backoff("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        utils.hf_raise_for_status(response)
+        return response.content
+
+    def check_unchanged(self, names: Sequence[str]) -> None:
+        """A commit cannot change."""
+
 
 def _download(repo: str, revision: str | None, patterns: Sequence[str], progress: bool) -> Path:
     """Fetch the matching files. When the hub cannot be reached, this gives what the local cache has."""

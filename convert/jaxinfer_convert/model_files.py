@@ -4,9 +4,11 @@ import glob
 import logging
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from jaxinfer_convert.files import (
     ADAPTER_CONFIG,
@@ -26,16 +28,23 @@ from jaxinfer_convert.files import (
 from jaxinfer_convert.hub import Snapshot
 from jaxinfer_convert.remote import Remote
 
+if TYPE_CHECKING:
+    from jaxinfer_convert.checkpoint import Headers
+
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """A model whose `folder` has everything but, perhaps, the weights."""
+    """A model whose `folder` has everything but, perhaps, the weights. As a path, it is that folder."""
 
     name: str
     folder: Path
     remote: Remote | None = None
+    in_place: bool = False  # safetensors files that are not in `folder` are read where they lie, and not downloaded
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
 
     @property
     def commit(self) -> str | None:
@@ -63,6 +72,24 @@ class ModelFiles:
         patterns = [f"{ORBAX_FOLDER}/*"] if self._converted else [glob.escape(file) for file in self._missing]
         self.remote.fetch(patterns, progress)
 
+    @cached_property
+    def headers(self) -> "Headers":
+        """Of the files that are read in place."""
+        if not self.remote or not self._left_in_place:
+            return {}
+        from jaxinfer_convert.ranged import REQUESTS, RemoteFile  # these need NumPy, which `--help` does not
+        from jaxinfer_convert.safetensors_file import open_remote_safetensors
+
+        files = [RemoteFile(self.remote, file, size, self.name) for file, size in self._left_in_place.items()]
+        with ThreadPoolExecutor(REQUESTS) as requests:
+            headers = requests.map(open_remote_safetensors, files)
+            return {self.folder / file: header for file, header in zip(self._left_in_place, headers, strict=True)}
+
+    def check_unchanged(self) -> None:
+        """After reading in place, since parts of two uploads would make a model that runs and is wrong."""
+        if self.remote and self._left_in_place:
+            self.remote.check_unchanged(list(self._left_in_place))
+
     @property
     def _converted(self) -> bool:
         return (self.folder / MANIFEST).exists()
@@ -70,6 +97,16 @@ class ModelFiles:
     @cached_property
     def _missing(self) -> dict[str, int]:
         """The weight files still to be fetched, with the disk that each needs."""
+        return {file: size for file, size in self._absent.items() if file not in self._left_in_place}
+
+    @cached_property
+    def _left_in_place(self) -> dict[str, int]:
+        """A file that needs no disk is in the cache already, under another commit."""
+        absent = self._absent if self.in_place else {}
+        return {file: size for file, size in absent.items() if size and file.endswith(".safetensors")}
+
+    @cached_property
+    def _absent(self) -> dict[str, int]:
         if not self.remote:
             return {}
         tower = tower_folder(self.folder)

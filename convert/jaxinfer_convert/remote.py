@@ -23,3 +23,9 @@ class Remote(Protocol):
 
     def fetch(self, patterns: Sequence[str], progress: bool) -> None:
         """Copy the files that match and are not in `folder` yet. The patterns are `fnmatch`'s."""
+
+    def read(self, name: str, start: int, stop: int) -> bytes:
+        """One request for some bytes of a file. It raises whatever the store's client does."""
+
+    def check_unchanged(self, names: Sequence[str]) -> None:
+        """Raise if any of these files has been replaced since it was listed."""

@@ -7,14 +7,17 @@ and its NumPy reader lacks the 8-bit floats. The format is only a length, a JSON
 import json
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from jaxinfer_convert.files import CheckpointError, open_file
+from jaxinfer_convert.ranged import Ranged, RemoteFile
 from jaxinfer_convert.stored import Stored, row_major
+from jaxinfer_convert.tensor import Shape
 
 _MAX_HEADER = 100_000_000  # the format's own limit
 _DTYPES = {
@@ -34,18 +37,40 @@ _DTYPES = {
 }
 
 
+class _Entry(NamedTuple):
+    shape: Shape
+    dtype: np.dtype
+    offset: int  # bytes, from the start of the file
+
+
 def open_safetensors(path: Path) -> dict[str, Stored]:
     with open_file(path) as file:
-        size = os.fstat(file.fileno()).st_size
-        length = int.from_bytes(file.read(8), "little")
-        if length > _MAX_HEADER:
-            raise CheckpointError(f"{path} is not a safetensors file; download it again")
-        if size < 8 + length:
-            raise CheckpointError(f"{path} is truncated: its {size} bytes end inside the header; download it again")
-        text = file.read(length)
+
+        def read(start: int, stop: int) -> bytes:
+            file.seek(start)
+            return file.read(stop - start)
+
+        entries = _read_header(str(path), os.fstat(file.fileno()).st_size, read)
+    return {
+        name: Stored(shape, dtype, name, path, at, row_major(shape)) for name, (shape, dtype, at) in entries.items()
+    }
+
+
+def open_remote_safetensors(file: RemoteFile) -> dict[str, Ranged]:
+    entries = _read_header(str(file), file.size, lambda start, stop: bytes(file.read(start, stop)))
+    return {name: Ranged(shape, dtype, name, file, at) for name, (shape, dtype, at) in entries.items()}
+
+
+def _read_header(path: str, size: int, read: Callable[[int, int], bytes]) -> dict[str, _Entry]:
+    length = int.from_bytes(read(0, min(8, size)), "little")
+    if length > _MAX_HEADER:
+        raise CheckpointError(f"{path} is not a safetensors file; download it again")
+    if size < 8 + length:
+        raise CheckpointError(f"{path} is truncated: its {size} bytes end inside the header; download it again")
+    text = read(8, 8 + length)
     try:
         entries = json.loads(text).items()
-        tensors = {name: _tensor(path, name, entry, 8 + length) for name, entry in entries if name != "__metadata__"}
+        tensors = {name: _entry(path, name, entry, 8 + length) for name, entry in entries if name != "__metadata__"}
     except CheckpointError:
         raise
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
@@ -56,10 +81,10 @@ def open_safetensors(path: Path) -> dict[str, Stored]:
     return tensors
 
 
-def _tensor(path: Path, name: str, entry: dict[str, Any], data_start: int) -> Stored:
+def _entry(path: str, name: str, entry: dict[str, Any], data_start: int) -> _Entry:
     if entry["dtype"] not in _DTYPES:
         raise CheckpointError(f"{name} in {path} has the type {entry['dtype']!r}, which is not supported")
     dtype, shape, (start, stop) = np.dtype(_DTYPES[entry["dtype"]]), tuple(entry["shape"]), entry["data_offsets"]
     if any(type(n) is not int or n < 0 for n in (*shape, start)) or stop - start != math.prod(shape) * dtype.itemsize:
         raise CheckpointError(f"{path} has a damaged safetensors header at {name}; download it again")
-    return Stored(shape, dtype, name, path, data_start + start, row_major(shape))
+    return _Entry(shape, dtype, data_start + start)

@@ -5,7 +5,7 @@ A tensor is a small expression tree. Its leaves, the `sources`, are tensors as a
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,8 @@ from numpy.typing import DTypeLike
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]
 """One slice an axis, each with a start and a stop and no step."""
+
+Reads = Iterator[tuple["Source", Box]]
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 
@@ -29,6 +31,10 @@ class Tensor(ABC):
     def fill(self, box: Box, out: np.ndarray) -> None:
         """Write `self[box]` into `out`, which is not empty and may be any view, of any type."""
 
+    @abstractmethod
+    def reads(self, box: Box) -> Reads:
+        """Parts of stored tensors that together hold all that `fill` would read for `box`."""
+
     @property
     @abstractmethod
     def sources(self) -> tuple["Source", ...]: ...
@@ -40,14 +46,19 @@ class Tensor(ABC):
 
     def read(self, index: Sequence[slice] = (), dtype: DTypeLike | None = None) -> np.ndarray:
         """`self[index]` in a fresh array. Axes that `index` leaves out are read whole."""
+        box = self.box(index)
+        shape = tuple(max(part.stop - part.start, 0) for part in box)
+        out = _aligned(shape, np.dtype(self.dtype if dtype is None else dtype))
+        if out.size:
+            self.fill(box, out)
+        return out
+
+    def box(self, index: Sequence[slice]) -> Box:
         padded = (*index, *[slice(None)] * (len(self.shape) - len(index)))
         ranges = [range(size)[part] for size, part in zip(self.shape, padded, strict=True)]
         if any(part.step != 1 for part in ranges):
             raise IndexError(f"slices with a step cannot be read: {index}")
-        out = _aligned(tuple(map(len, ranges)), np.dtype(self.dtype if dtype is None else dtype))
-        if out.size:
-            self.fill(tuple(slice(part.start, part.stop) for part in ranges), out)
-        return out
+        return tuple(slice(part.start, part.stop) for part in ranges)
 
     def take(self, indices: np.ndarray, axis: int) -> "Tensor":
         """As `np.take`, with zeros wherever the index is `PAD`."""
@@ -82,6 +93,9 @@ class Source(Tensor):
     def fill(self, box: Box, out: np.ndarray) -> None:
         raise RuntimeError(f"{self.name} has a shape but no file to read")
 
+    def reads(self, box: Box) -> Reads:
+        yield self, box
+
     @property
     def sources(self) -> tuple["Source", ...]:
         return (self,)
@@ -113,6 +127,11 @@ class Taken(Tensor):
         else:
             rows[live] = np.moveaxis(self.whole.read(span, out.dtype), self.axis, 0)[wanted[live] - low]
 
+    def reads(self, box: Box) -> Reads:
+        wanted = self.indices[box[self.axis]]
+        if (live := wanted[wanted != PAD]).size:
+            yield from self.whole.reads(_with(box, self.axis, slice(int(live.min()), int(live.max()) + 1)))
+
     @property
     def sources(self) -> tuple[Source, ...]:
         return self.whole.sources
@@ -127,6 +146,9 @@ class Transposed(Tensor):
     def fill(self, box: Box, out: np.ndarray) -> None:
         self.whole.fill((*box[:-2], box[-1], box[-2]), out.swapaxes(-1, -2))
 
+    def reads(self, box: Box) -> Reads:
+        return self.whole.reads((*box[:-2], box[-1], box[-2]))
+
     @property
     def sources(self) -> tuple[Source, ...]:
         return self.whole.sources
@@ -140,12 +162,21 @@ class Concatenated(Tensor):
     axis: int
 
     def fill(self, box: Box, out: np.ndarray) -> None:
+        for part, own, place in self._overlaps(box):
+            part.fill(own, out[place])
+
+    def reads(self, box: Box) -> Reads:
+        for part, own, _ in self._overlaps(box):
+            yield from part.reads(own)
+
+    def _overlaps(self, box: Box) -> Iterator[tuple[Tensor, Box, Box]]:
+        """Each part that `box` meets, with where they meet in the part and in `self[box]`."""
         wanted, offset = box[self.axis], 0
         for part in self.parts:
             low, high = max(wanted.start, offset), min(wanted.stop, offset + part.shape[self.axis])
             if low < high:
                 place = (*[slice(None)] * self.axis, slice(low - wanted.start, high - wanted.start))
-                part.fill(_with(box, self.axis, slice(low - offset, high - offset)), out[place])
+                yield part, _with(box, self.axis, slice(low - offset, high - offset)), place
             offset += part.shape[self.axis]
 
     @property
@@ -162,6 +193,10 @@ class Stacked(Tensor):
     def fill(self, box: Box, out: np.ndarray) -> None:
         for part, place in zip(self.parts[box[0]], out, strict=True):
             part.fill(box[1:], place)
+
+    def reads(self, box: Box) -> Reads:
+        for part in self.parts[box[0]]:
+            yield from part.reads(box[1:])
 
     @property
     def sources(self) -> tuple[Source, ...]:

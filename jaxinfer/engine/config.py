@@ -5,7 +5,6 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -25,6 +24,7 @@ from jaxinfer.layers.vision.attention import MOST_SCORES
 from jaxinfer.models import Decoder, ModelConfig, abstract_weights
 from jaxinfer.models.drafters import Builder, open_drafter
 from jaxinfer.models.drafters.base import DraftModel
+from jaxinfer.models.loading import Folder
 from jaxinfer.models.quantization import with_quantizer
 from jaxinfer.parallel.mesh import DATA, candidate_meshes
 from jaxinfer.sampling import initial_state
@@ -161,7 +161,7 @@ def select_kernels(options: EngineOptions, device: jax.Device) -> Kernels:
 
 
 def drafter_builder(
-    config: ModelConfig, options: EngineOptions, folder: Path | None = None, progress: bool = False
+    config: ModelConfig, options: EngineOptions, folder: Folder | None = None, progress: bool = False
 ) -> Builder | None:
     """For a drafter that has weights. They are abstract, unless the target's `folder` is given."""
     if not options.speculate or options.speculate == "ngram":

@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import os
 import queue
 import threading
 from collections import abc, deque
@@ -84,7 +85,7 @@ class Engine:
     @classmethod
     def load(
         cls,
-        folder: Path,
+        folder: os.PathLike[str],
         options: EngineOptions,
         *,
         vocabulary: Vocabulary | None = None,
@@ -102,7 +103,7 @@ class Engine:
         if leader:
             from jaxinfer.engine.lockstep import lead
 
-            runner = lead(leader, Path(folder), options, progress)
+            runner = lead(leader, folder, options, progress)
         elif jax.process_count() > 1:
             raise InvalidOption("this process is one of several; on many hosts, run jaxinfer serve or jaxinfer batch")
         else:

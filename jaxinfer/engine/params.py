@@ -1,13 +1,18 @@
 """The param tree's way onto the devices, and its way to and from the user."""
 
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
+from jaxinfer_convert.quantized.packed import Packed
+from jaxinfer_convert.ranged import REQUESTS, Prefetch
+from jaxinfer_convert.tensor import Box
 
 from jaxinfer.errors import InvalidOption
 from jaxinfer.layers.scope import Lazy
@@ -43,6 +48,25 @@ class HugePages:
         return moved
 
 
+class Budget:
+    """Bytes that threads take and give back."""
+
+    def __init__(self, size: int) -> None:
+        self._free, self._changed = size, threading.Condition()
+
+    @contextmanager
+    def taken(self, size: int) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: size <= self._free)
+            self._free -= size
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._free += size
+                self._changed.notify_all()
+
+
 def abstract_param(lazy: Lazy, mesh: Mesh) -> jax.ShapeDtypeStruct:
     """A weight as the step takes it."""
     dtype = np.uint16 if lazy.as_bits else lazy.dtype
@@ -61,13 +85,28 @@ def head_params(params: Params) -> Params:
 
 
 def load_params(lazy_params: Params, mesh: Mesh, progress: bool = False) -> Params:
-    """Read each local device's slices straight from the files."""
-    leaves, tree = jax.tree.flatten(lazy_params)
-    readers = ThreadPoolExecutor(READERS)
+    """Read each local device's slices straight from the files.
+
+    From remote files, no more bytes are in flight than the largest weight needs. A quantised weight's parts are read
+    together, since rounding makes them all from the same bytes.
+    """
+    weights, tree = jax.tree.flatten(lazy_params, is_leaf=lambda node: isinstance(node, Packed))
+    prefetches = [
+        Prefetch((lazy.tensor, box) for lazy in jax.tree.leaves(weight) for box, _ in _local_slices(lazy, mesh))
+        for weight in weights
+    ]
+    budget, huge_pages = Budget(max((each.size for each in prefetches), default=0)), HugePages()
+    readers, requests = ThreadPoolExecutor(READERS), ThreadPoolExecutor(REQUESTS)
+
+    def load(weight: Lazy | Packed, prefetch: Prefetch) -> jax.Array | Packed:
+        with budget.taken(prefetch.size), prefetch.held(requests):
+            return jax.tree.map(partial(_load, mesh=mesh, huge_pages=huge_pages), weight)
+
     try:
-        arrays = readers.map(partial(_load, mesh=mesh, huge_pages=HugePages()), leaves)
-        return jax.tree.unflatten(tree, track(arrays, len(leaves), "Loading weights", progress))
+        arrays = readers.map(load, weights, prefetches)
+        return jax.tree.unflatten(tree, track(arrays, len(weights), "Loading weights", progress))
     finally:
+        requests.shutdown(wait=False, cancel_futures=True)  # first, so that no reader starts another download
         readers.shutdown(cancel_futures=True)
 
 
@@ -98,14 +137,19 @@ def adopt_params(tree: Params, lazy_params: Params, mesh: Mesh) -> Params:
     return jax.tree.unflatten(jax.tree.structure(lazy_params), map(adopt, wanted))
 
 
+def _local_slices(lazy: Lazy, mesh: Mesh) -> list[tuple[Box, list[jax.Device]]]:
+    """Each slice that this host holds, once, with the devices that hold it."""
+    holders: dict[str, tuple[Box, list[jax.Device]]] = {}
+    for device, index in NamedSharding(mesh, lazy.spec).addressable_devices_indices_map(lazy.shape).items():
+        holders.setdefault(str(index), (lazy.tensor.box(index or ()), []))[1].append(device)
+    return list(holders.values())
+
+
 def _load(lazy: Lazy, mesh: Mesh, huge_pages: HugePages) -> jax.Array:
     target = abstract_param(lazy, mesh)
-    holders: dict[str, tuple[tuple[slice, ...], list[jax.Device]]] = {}  # a slice is read once, however many hold it
-    for device, index in target.sharding.addressable_devices_indices_map(lazy.shape).items():
-        holders.setdefault(str(index), (index, []))[1].append(device)
     shards = []
-    for index, devices in holders.values():
-        piece = lazy.read(index).view(target.dtype)
+    for box, devices in _local_slices(lazy, mesh):
+        piece = lazy.read(box).view(target.dtype)
         if devices[0].platform == "cpu":
             piece = huge_pages.move(piece)
         shards += jax.block_until_ready([jax.device_put(piece, device, may_alias=True) for device in devices])

@@ -21,7 +21,7 @@ from jaxinfer.parallel.mesh import DATA, EXPERT, TENSOR, candidate_meshes
 
 def check_download(files: ModelFiles, options: EngineOptions) -> None:
     if files.needs_download:
-        check_fit(read_config(files.folder), options, startup.open_devices(options))
+        check_fit(read_config(files.folder, own_head=False), options, startup.open_devices(options))
         files.check_disk()
 
 

@@ -7,6 +7,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 import jax
+from jaxinfer_convert import ModelFiles
 
 from jaxinfer import sampling
 from jaxinfer.engine.config import EngineConfig, drafter_builder, select_kernels
@@ -21,7 +22,7 @@ from jaxinfer.kernels import Kernels
 from jaxinfer.kernels.tiles import Entries, cache_folder
 from jaxinfer.models import open_weights, read_config
 from jaxinfer.models.cache_warnings import cache_warnings
-from jaxinfer.models.loading import log_notices
+from jaxinfer.models.loading import Folder, log_notices
 from jaxinfer.speculation.lookup import Lookup
 
 log = logging.getLogger(__name__)
@@ -61,11 +62,17 @@ class Loader:
     """The two stages of loading. Several hosts must run the same kernels, so they compare notes in between."""
 
     def __init__(
-        self, folder: Path, options: EngineOptions, memory: int | None, progress: bool, tiles: Entries | None = None
+        self,
+        folder: Folder,
+        options: EngineOptions,
+        memory: int | None,
+        progress: bool,
+        tiles: Entries | None = None,
+        own_head: bool | None = None,
     ) -> None:
-        """`tiles` take the place of this host's own table."""
+        """`tiles` take the place of this host's own table. `own_head` is for `read_config`."""
         self._folder, self._options, self._memory, self._progress = folder, options, memory, progress
-        self._config = read_config(folder)
+        self._config = read_config(folder, own_head)
         kernels = select_kernels(options, jax.local_devices()[0])
         self.kernels = kernels if tiles is None else kernels.with_tiles(tiles)
 
@@ -95,6 +102,8 @@ class Loader:
             log.warning(warning)
         params = load_params(programs.lazy_params, programs.mesh, self._progress)
         draft_params = load_params(programs.drafter.lazy_params, programs.mesh) if programs.drafter else None
+        if isinstance(self._folder, ModelFiles):
+            self._folder.check_unchanged()
         return Runner(programs, params, draft_params)
 
     @cached_property

@@ -6,7 +6,8 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from jaxinfer_convert.checkpoint import find_weights, open_checkpoint
+from jaxinfer_convert import ModelFiles
+from jaxinfer_convert.checkpoint import Headers, find_weights, open_checkpoint
 from jaxinfer_convert.files import MANIFEST, CheckpointError, read_manifest
 from jaxinfer_convert.quantized.rounding import ROUNDINGS
 from jaxinfer_convert.quantized.scheme import Form, Scheme
@@ -20,34 +21,38 @@ from jaxinfer.models.quantization import read_scheme, with_quantizer
 
 log = logging.getLogger(__name__)
 
+Folder = str | os.PathLike[str]
+"""A `ModelFiles` is one too, and brings along the files that it reads in place."""
 
-def read_config(folder: str | os.PathLike[str]) -> ModelConfig:
+
+def read_config(folder: Folder, own_head: bool | None = None) -> ModelConfig:
+    """`own_head` is the answer of `has_own_head`, if that is known or does not matter. Then no tensor is read."""
     fields = Fields.read(Path(folder) / "config.json")
     family = family_of(headless.as_generator(fields))
-    if lacks_tower := FAMILIES[family] in WITH_TOWERS and "vision_config" in fields and _lacks_tower(Path(folder)):
+    if lacks_tower := FAMILIES[family] in WITH_TOWERS and "vision_config" in fields and _lacks_tower(folder):
         fields = fields.with_values(vision_config=None)
     config = replace(FAMILIES[family].read(fields), family=family, scheme=read_scheme(fields), lacks_tower=lacks_tower)
     _check(config, fields)
     config = headless.with_own_head(config, fields)
     if not config.tied and (Path(folder) / "modules.json").exists() and not _has_head(folder, config):
         config = headless.without_head(config)  # sentence-transformers saves the decoder alone, under any class's name
-    if config.tied and config.generates and _has_own_head(Path(folder), config):
+    if config.tied and config.generates and (has_own_head(folder, config) if own_head is None else own_head):
         config = stored_head.untie(config)
     if (manifest := Path(folder) / MANIFEST).exists() and "quantize" in (rounded := Fields.read(manifest)):
         config = with_quantizer(config, rounded.choice("quantize", ROUNDINGS), rounded.texts("quantize_skip"))
     return config
 
 
-def open_weights(folder: str | os.PathLike[str], config: ModelConfig) -> Weights:
+def open_weights(folder: Folder, config: ModelConfig) -> Weights:
     """Reads the files' headers, and no data."""
-    folder = Path(folder)
+    in_place, folder = _headers(folder), Path(folder)
     if (folder / MANIFEST).exists():
         from jaxinfer_convert.orbax_folder import open_converted  # only converted folders need TensorStore
 
         return Weights(open_converted(folder), [], str(folder))
-    tensors = headless.with_prefix(open_checkpoint(folder))
-    if config.vision and config.vision.folder and find_weights(tower := folder / config.vision.folder):
-        for name, tensor in open_checkpoint(tower).items():
+    tensors = headless.with_prefix(open_checkpoint(folder, in_place))
+    if config.vision and config.vision.folder and find_weights(tower := folder / config.vision.folder, in_place):
+        for name, tensor in open_checkpoint(tower, in_place).items():
             path = f"{config.vision.folder}/{name}"
             tensors[path] = replace(tensor, name=path)
     return Weights(tensors, FAMILIES[config.family].rules(config), str(folder), config.scheme)
@@ -86,7 +91,28 @@ def smallest_weights(config: ModelConfig) -> Weights:
     return Weights(None, FAMILIES[config.family].rules(config), config.family, Scheme((*transposed, table, others)))
 
 
-def _has_head(folder: str | os.PathLike[str], config: ModelConfig) -> bool:
+def has_own_head(folder: Folder, config: ModelConfig, part: int = 0, parts: int = 1) -> bool:
+    """Whether a tied model stores a head that differs from its table, in one of `parts` equal runs of their rows.
+
+    False before the download. A file that cannot be opened is reported when the model is built.
+    """
+    if not (config.tied and config.generates):
+        return False
+    try:
+        if (Path(folder) / MANIFEST).exists():
+            names = read_manifest(Path(folder)).get("tensors")
+            return isinstance(names, dict) and "head.weight" in names
+        untied = open_weights(folder, replace(config, tied=False))
+    except CheckpointError:
+        return False
+    return stored_head.differs(untied, config, part, parts)
+
+
+def _headers(folder: Folder) -> Headers:
+    return folder.headers if isinstance(folder, ModelFiles) else {}
+
+
+def _has_head(folder: Folder, config: ModelConfig) -> bool:
     """False while the weights are not yet downloaded, when only the least that the model needs is of interest."""
     try:
         names = open_weights(folder, config).unused()
@@ -95,25 +121,14 @@ def _has_head(folder: str | os.PathLike[str], config: ModelConfig) -> bool:
     return any(name.startswith(("lm_head.", "head.weight")) for name in names)
 
 
-def _lacks_tower(folder: Path) -> bool:
+def _lacks_tower(folder: Folder) -> bool:
     """As with a fine-tune for text, or a folder that was converted without it. False before the download."""
+    in_place, path = _headers(folder), Path(folder)
     try:
-        names = read_manifest(folder).get("tensors") if (folder / MANIFEST).exists() else open_checkpoint(folder)
+        names = read_manifest(path).get("tensors") if (path / MANIFEST).exists() else open_checkpoint(path, in_place)
     except CheckpointError:
         return False
     return isinstance(names, dict) and not any(re.search("vision|visual", name) for name in names)
-
-
-def _has_own_head(folder: Path, config: ModelConfig) -> bool:
-    """Also false before the download. A file that cannot be opened is reported when the model is built."""
-    try:
-        if (folder / MANIFEST).exists():
-            names = read_manifest(folder).get("tensors")
-            return isinstance(names, dict) and "head.weight" in names
-        untied = open_weights(folder, replace(config, tied=False))
-    except CheckpointError:
-        return False
-    return stored_head.has_own_head(untied, config)
 
 
 def _check(config: ModelConfig, fields: Fields) -> None:

@@ -8,13 +8,16 @@ from jaxinfer_convert.tensor import Tensor
 
 from jaxinfer.layers.config import ModelConfig
 
-_ROWS = 4096  # compared at a time
+_ROWS = 1024  # compared at a time
 
 
-def has_own_head(untied: Weights, config: ModelConfig) -> bool:
-    """Whether a checkpoint, opened as if it were untied, holds a table and a head that differ."""
+def differs(untied: Weights, config: ModelConfig, part: int, parts: int) -> bool:
+    """Whether a checkpoint, opened as if it were untied, holds a table and a head that differ in this part."""
     names, shape = ("embed.weight", "head.weight"), (config.vocab_size, config.hidden_size)
-    return all(untied.has(name, shape) for name in names) and not _equal(*(untied.take(name, shape) for name in names))
+    if not all(untied.has(name, shape) for name in names):
+        return False
+    table, head = (untied.take(name, shape) for name in names)
+    return not _equal(table, head, config.vocab_size * part // parts, config.vocab_size * (part + 1) // parts)
 
 
 def untie(config: ModelConfig) -> ModelConfig:
@@ -22,6 +25,6 @@ def untie(config: ModelConfig) -> ModelConfig:
     return replace(config, tied=False, notices=(*config.notices, notice))
 
 
-def _equal(table: Tensor, head: Tensor) -> bool:
-    blocks = ([slice(first, first + _ROWS)] for first in range(0, table.shape[0], _ROWS))
+def _equal(table: Tensor, head: Tensor, start: int, stop: int) -> bool:
+    blocks = ([slice(first, min(first + _ROWS, stop))] for first in range(start, stop, _ROWS))
     return all(np.array_equal(table.read(rows, np.float32), head.read(rows, np.float32)) for rows in blocks)

@@ -73,17 +73,17 @@ class Pipeline:
         # A default that the vocabulary cannot honour would fail every request.
         vocabulary = text.tokenizer if text.has_tokenizer else None
         defaults = (defaults or SamplingParams()).with_defaults(text.defaults)
-        prepare(defaults, 0, read_config(files.folder).vocab_size, text.end_ids, vocabulary)
+        prepare(defaults, 0, read_config(files.folder, own_head=False).vocab_size, text.end_ids, vocabulary)
 
         if leader:
             from jaxinfer.engine.lockstep import lead_download
 
-            lead_download(leader, files, options, progress)
+            files = lead_download(leader, files, options, progress)
         else:
             preflight.check_download(files, options)
             files.download(progress)
         extras |= {"vocabulary": vocabulary, "end_ids": text.end_ids, "progress": progress, "leader": leader}
-        return cls(Engine.load(files.folder, options, **extras), text, defaults, Recipe.read(files.folder, files.name))
+        return cls(Engine.load(files, options, **extras), text, defaults, Recipe.read(files.folder, files.name))
 
     def chat(self, request: ChatRequest) -> Job:
         return self.start(self.builder.chat(request))

@@ -17,6 +17,7 @@ class Store(AbstractFileSystem):
     def __init__(self):
         super().__init__()
         self.objects, self.downloads, self._generations = {}, [], itertools.count()
+        self.ranges = []  # the name, start and end of each ranged read
 
     def upload(self, folder, files):
         for name, content in files.items():
@@ -35,6 +36,10 @@ class Store(AbstractFileSystem):
     def get_file(self, source, target):
         self.downloads.append(source.rpartition("/")[2])
         Path(target).write_bytes(self.objects[source][0])
+
+    def cat_file(self, path, start, end):
+        self.ranges.append((path.rpartition("/")[2], start, end))
+        return self.objects[path][0][start:end]
 
 
 @pytest.fixture

@@ -21,7 +21,8 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.commits, self.refs = {}, {}
-        self.downloads = []  # the name of each file sent
+        self.downloads = []  # the name of each file sent whole
+        self.ranges = []  # the token, name, start and end of each ranged read
         self.before_download = lambda name: None
         self.claimed_sizes = {}  # by file name, for the listing alone
 
@@ -56,6 +57,10 @@ class Handler(BaseHTTPRequestHandler):
         if verb == "resolve":
             if self.command == "GET":
                 hub.before_download(file)
+                if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                    start, end = int(asked[1]), int(asked[2]) + 1
+                    hub.ranges.append((self.headers.get("Authorization"), file, start, end))
+                    return self.reply(206, files[file][start:end], {})
                 hub.downloads.append(file)
             return self.reply(200, files[file], {"X-Repo-Commit": commit, "ETag": digest(files[file])})
         tree = [

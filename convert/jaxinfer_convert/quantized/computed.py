@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxinfer_convert.tensor import PAD, Box, Shape, Source, Tensor
+from jaxinfer_convert.tensor import PAD, Box, Reads, Shape, Source, Tensor
 
 _BLOCK = 1 << 18  # elements
 
@@ -31,6 +31,10 @@ class Computed(Tensor):
                 block = self.compute((*matrix, slice(first, min(first + height, rows.stop)), columns))
                 out[place][first - rows.start :][:height] = block.reshape(block.shape[-2:])
 
+    def reads(self, box: Box) -> Reads:
+        """The same rows of `origin`, whole."""
+        return self.origin.reads(self.origin.box(box[:-1]))
+
     @property
     def sources(self) -> tuple[Source, ...]:
         return self.origin.sources
@@ -45,6 +49,9 @@ class Constant(Tensor):
 
     def fill(self, box: Box, out: np.ndarray) -> None:
         out[...] = self.values[box]
+
+    def reads(self, box: Box) -> Reads:
+        return iter(())
 
     @property
     def sources(self) -> tuple[Source, ...]:

@@ -11,7 +11,7 @@ from jaxinfer_convert.quantized.bits import fields
 from jaxinfer_convert.quantized.computed import Computed, Constant, gathered, mapped
 from jaxinfer_convert.quantized.lazy import BFLOAT16, FLOAT32, Quantized, QuantizedSource, even_groups
 from jaxinfer_convert.quantized.scheme import Form, Module, StorageFormat
-from jaxinfer_convert.tensor import FLOATS, Box, Shape, Source, Tensor
+from jaxinfer_convert.tensor import FLOATS, Box, Reads, Shape, Source, Tensor
 
 _WORDS = ("int32", "uint32")
 _AWQ_FIELDS = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # the field of a word that holds each of its eight columns
@@ -215,3 +215,7 @@ class _SymmetricScales(Computed):
         if self.zeros.read(box).any():
             raise self.error
         return self.origin.read(box)
+
+    def reads(self, box: Box) -> Reads:
+        yield from self.zeros.reads(box)
+        yield from self.origin.reads(box)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxinfer_convert.files import CheckpointError
 from jaxinfer_convert.quantized.computed import Computed, gathered
-from jaxinfer_convert.tensor import PAD, Box, Concatenated, Source, Stacked, Taken, Tensor, Transposed
+from jaxinfer_convert.tensor import PAD, Box, Concatenated, Reads, Source, Stacked, Taken, Tensor, Transposed
 from jaxinfer_convert.tensor import concatenate as concatenate_tensors
 from jaxinfer_convert.tensor import stack as stack_tensors
 
@@ -41,6 +41,10 @@ class Quantized(Computed):
         zeros = 0 if self.zeros is None else gathered(self.zeros, self.groups).read(box, FLOAT32)
         return (codes.astype(FLOAT32) - zeros) * gathered(self.scales, self.groups).read(box, FLOAT32)
 
+    def reads(self, box: Box) -> Reads:
+        for part in filter(None, (self.codes, self.scales, self.zeros)):
+            yield from part.reads(part.box(box[:-1]))
+
     def __str__(self) -> str:
         size = np.bincount(self.groups.reshape(-1, self.shape[-1])[0] + 1)[1:].max(initial=0)
         grouping = f" in groups of {size}" if self.scales.shape[-1] > 1 else ""
@@ -57,6 +61,9 @@ class QuantizedSource(Source):
 
     def fill(self, box: Box, out: np.ndarray) -> None:
         self.contents.fill(box, out)
+
+    def reads(self, box: Box) -> Reads:
+        return self.contents.reads(box)
 
     @property
     def paths(self) -> tuple[str, ...]:

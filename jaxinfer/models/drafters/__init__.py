@@ -15,13 +15,13 @@ from jaxinfer.layers.config import ModelConfig
 from jaxinfer.models.drafters import eagle3, mtp, standalone
 from jaxinfer.models.drafters.base import DraftModel
 from jaxinfer.models.fields import Fields
-from jaxinfer.models.loading import abstract_weights, open_weights, read_config
+from jaxinfer.models.loading import Folder, abstract_weights, open_weights, read_config
 
 Builder = Callable[[Mesh | AbstractMesh, Kernels, bool], DraftModel]
 """The flag is `dp_attention`."""
 
 
-def open_drafter(speculate: str, target: ModelConfig, target_folder: Path | None, progress: bool = False) -> Builder:
+def open_drafter(speculate: str, target: ModelConfig, target_folder: Folder | None, progress: bool = False) -> Builder:
     """`speculate` is `mtp`, or a model's id or folder. With no `target_folder`, the weights are abstract."""
     if speculate == "mtp":
         _check_mtp(target, target_folder)
@@ -56,12 +56,12 @@ def open_drafter(speculate: str, target: ModelConfig, target_folder: Path | None
     return partial(standalone.build, config, open_weights(files.folder, config))
 
 
-def _check_mtp(target: ModelConfig, folder: Path | None) -> None:
+def _check_mtp(target: ModelConfig, folder: Folder | None) -> None:
     if not target.has_mtp:
         raise InvalidOption(
             f"speculate=mtp needs a checkpoint with an MTP head, which this {target.family} model lacks"
         )
-    if folder and (folder / MANIFEST).exists():
+    if folder and (Path(folder) / MANIFEST).exists():
         raise InvalidOption("speculate=mtp needs the original checkpoint, since a converted folder has no MTP head")
 
 
