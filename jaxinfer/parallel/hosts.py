@@ -30,10 +30,13 @@ from jax.sharding import Mesh
 from jaxinfer.errors import EngineError, InvalidOption
 from jaxinfer.parallel.mesh import DATA, MODEL
 from jaxinfer.parallel.options import ClusterOptions
+from jaxinfer.parallel.watch import FollowerWatch, LeaderWatch
 
 log = logging.getLogger(__name__)
 
-SILENCE_SECONDS = 20  # after which a host counts as dead, and JAX aborts the others
+ABORT_SECONDS = 45  # of a host's silence, after which JAX aborts the others. The watch comes first, and says why
+SHUTDOWN_SECONDS = 20
+LEADER_NEWS_SECONDS, FOLLOWER_NEWS_SECONDS = 1, 5  # that a process which fails waits to hear of a lost host
 GREETING_SECONDS = 120
 TOKEN_BYTES = 32
 REPORT_BYTES = 1 << 20
@@ -56,7 +59,7 @@ def join(options: ClusterOptions) -> "Leader | Follower":
         }
     try:
         jax.distributed.initialize(
-            heartbeat_timeout_seconds=SILENCE_SECONDS, shutdown_timeout_seconds=SILENCE_SECONDS, **explicit
+            heartbeat_timeout_seconds=ABORT_SECONDS, shutdown_timeout_seconds=SHUTDOWN_SECONDS, **explicit
         )
     except ValueError as error:
         message = f"found no TPU pod or Slurm job ({error}); give --coordinator, --num-processes and --process-id"
@@ -67,7 +70,7 @@ def join(options: ClusterOptions) -> "Leader | Follower":
     if process_id == 0:
         return Leader(address, one_machine=_names_loopback(coordinator))
     log.info("This is process %d; process 0 runs on %s", process_id, _host(coordinator))
-    return Follower(address, process_id)
+    return Follower(address, _host(coordinator), process_id)
 
 
 def _compile_together() -> None:
@@ -90,12 +93,15 @@ def meet(mesh: Mesh) -> None:
 
 class Leader:
     def __init__(self, address: Address, one_machine: bool) -> None:
-        self._socket = _socket(zmq.ROUTER, address)
+        self._socket, watched = _socket(zmq.ROUTER, address), _socket(zmq.ROUTER, address)
         self._sending = threading.RLock()  # a signal can make the main thread close while the engine's thread sends
-        self._socket.maxmsgsize = REPORT_BYTES
+        self._socket.maxmsgsize = watched.maxmsgsize = REPORT_BYTES
         self._token = secrets.token_bytes(TOKEN_BYTES)
-        port = self._socket.bind_to_random_port(_url(address) if one_machine else "tcp://*")
-        _agree(port, self._token, is_leader=True)
+        self._watch = LeaderWatch(watched, self._token)
+        interface = _url(address) if one_machine else "tcp://*"
+        port, watch_port = self._socket.bind_to_random_port(interface), watched.bind_to_random_port(interface)
+        self._watch.start()
+        _agree(port, watch_port, self._token, is_leader=True)
         self._peers: list[bytes] = []
         self._socket.rcvtimeo = 1000 * GREETING_SECONDS
         try:
@@ -124,17 +130,22 @@ class Leader:
         return list(reports.values())
 
     def close(self, error: str | None = None) -> None:
+        self._watch.end(wait=LEADER_NEWS_SECONDS if error else 0)
         with self._sending:
             self.send("stop", error=error)
             self._socket.context.destroy(linger=5000)
 
 
 class Follower:
-    def __init__(self, address: Address, process_id: int) -> None:
+    def __init__(self, address: Address, leader_host: str, process_id: int) -> None:
         self.process_id = process_id
-        port, self._token = _agree(0, bytes(TOKEN_BYTES), is_leader=False)
-        self._socket = _socket(zmq.DEALER, address)
+        port, watch_port, self._token = _agree(0, 0, bytes(TOKEN_BYTES), is_leader=False)
+        self._socket, watched = _socket(zmq.DEALER, address), _socket(zmq.DEALER, address)
+        self._watch = FollowerWatch(watched, leader_host)
         self._socket.connect(f"{_url(address)}:{port}")
+        watched.connect(f"{_url(address)}:{watch_port}")
+        self._watch.greet(self._token, process_id)
+        self._watch.start()
 
     def report(self, report: Any) -> None:
         """The first report is the greeting that the leader waits for."""
@@ -147,13 +158,14 @@ class Follower:
         return name, [shape and np.frombuffer(data, shape[0]).reshape(shape[1]) for data, shape in pairs], details
 
     def close(self) -> None:
+        self._watch.end(wait=FOLLOWER_NEWS_SECONDS)  # at once, if process 0 has said stop
         self._socket.context.destroy(linger=5000)
 
 
-def _agree(port: int, token: bytes, is_leader: bool) -> tuple[int, bytes]:
-    """Process 0's port and token, for everyone."""
-    agreed = multihost_utils.broadcast_one_to_all(np.array([port, *token], np.int32), is_source=is_leader)
-    return int(agreed[0]), bytes(agreed[1:].tolist())
+def _agree(port: int, watch_port: int, token: bytes, is_leader: bool) -> tuple[int, int, bytes]:
+    """Process 0's ports and token, for everyone."""
+    agreed = multihost_utils.broadcast_one_to_all(np.array([port, watch_port, *token], np.int32), is_source=is_leader)
+    return int(agreed[0]), int(agreed[1]), bytes(agreed[2:].tolist())
 
 
 def _socket(kind: int, address: Address) -> zmq.Socket:

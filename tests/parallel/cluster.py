@@ -22,12 +22,18 @@ class Cluster:
     def exits(self, patience=PATIENCE):
         return [process.wait(patience) for process in self.processes]
 
-    def client(self):
-        def address():
-            assert all(process.poll() is None for process in self.processes), self.log(0)
-            return re.search(r"Ready: chat at (\S+)/,", self.log(0))
+    def until(self, condition):
+        """Every process must be running meanwhile."""
 
-        return Client(until(address, PATIENCE)[1])
+        def checked():
+            for index, process in enumerate(self.processes):
+                assert process.poll() is None, self.log(index)
+            return condition()
+
+        return until(checked, PATIENCE)
+
+    def client(self):
+        return Client(self.until(lambda: re.search(r"Ready: chat at (\S+)/,", self.log(0)))[1])
 
 
 @contextmanager

@@ -5,15 +5,17 @@ import socket
 import subprocess
 import sys
 from argparse import Namespace
-from unittest.mock import Mock
+from unittest.mock import Mock, call
 
 import jax
 import numpy as np
 import pytest
 from jaxinfer_serving.cli.hosts import on_hosts
 
+from jaxinfer.engine.options import EngineOptions
 from jaxinfer.errors import EngineError, InvalidOption
 from jaxinfer.parallel import hosts
+from jaxinfer.parallel.mesh import candidate_meshes
 from jaxinfer.parallel.options import ClusterOptions
 
 
@@ -26,9 +28,11 @@ def initialize(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def channel(monkeypatch):
-    """The socket between the hosts. Every name resolves as a Debian host's own does."""
+    """The sockets between the hosts. Every name resolves as a Debian host's own does."""
     opened = Mock(closed=False, bind_to_random_port=Mock(return_value=5678))
     monkeypatch.setattr(hosts, "_socket", lambda *_: opened)
+    for watch in ("LeaderWatch", "FollowerWatch"):
+        monkeypatch.setattr(hosts, watch, Mock())
     monkeypatch.setattr(socket, "gethostbyname", lambda _: "127.0.1.1")
     return opened
 
@@ -44,7 +48,7 @@ def test_without_the_flags_nothing_is_contacted(initialize, monkeypatch):
 def test_distributed_leaves_the_finding_to_jax_and_uses_the_coordinator_found(initialize, channel):
     hosts.join(ClusterOptions(distributed=True))
     assert not {"coordinator_address", "cluster_detection_method"} & initialize.call_args.kwargs.keys()
-    channel.bind_to_random_port.assert_called_once_with("tcp://127.0.0.1")
+    assert channel.bind_to_random_port.call_args_list == [call("tcp://127.0.0.1")] * 2
 
 
 @pytest.mark.parametrize("detected", [False, True], ids=["given", "detected"])
@@ -62,18 +66,19 @@ def test_process_0_keeps_to_loopback_only_if_that_is_what_was_written(initialize
     hosts.global_state.coordinator_address = coordinator = f"{host}:1234"
     given = {"coordinator": coordinator, "num_processes": 2, "process_id": 0}
     hosts.join(ClusterOptions(distributed=True) if detected else ClusterOptions(**given))
-    channel.bind_to_random_port.assert_called_once_with(f"tcp://{listens_on}")
+    assert channel.bind_to_random_port.call_args_list == [call(f"tcp://{listens_on}")] * 2
     bound = None if detected or listens_on == "*" else coordinator
     assert initialize.call_args.kwargs.get("coordinator_bind_address") == bound
 
 
 def test_a_worker_that_jax_numbers_0_still_follows_the_coordinators_host(channel, monkeypatch):
     monkeypatch.setattr(hosts, "global_state", Mock(coordinator_address="192.0.2.1:8482", process_id=3))
-    monkeypatch.setattr(hosts.multihost_utils, "broadcast_one_to_all", broadcast := Mock(return_value=np.array([5678])))
+    broadcast = Mock(return_value=np.array([5678, 5679]))
+    monkeypatch.setattr(hosts.multihost_utils, "broadcast_one_to_all", broadcast)
     assert jax.process_index() == 0
     assert hosts.join(ClusterOptions(distributed=True)).process_id == 3
     assert broadcast.call_args.kwargs == {"is_source": False}
-    channel.connect.assert_called_once_with("tcp://192.0.2.1:5678")
+    assert channel.connect.call_args_list == [call("tcp://192.0.2.1:5678"), call("tcp://192.0.2.1:5679")]
 
 
 def test_a_command_after_the_stop_is_refused(channel):
@@ -92,6 +97,12 @@ def test_a_signalled_follower_gives_up_on_a_leader_that_never_stops():
     child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (child.returncode, child.stdout) == (128 + signal.SIGTERM, "still following\n")
     assert "signal process 0 or all of them" in child.stderr
+
+
+def test_a_dp_that_does_not_divide_the_hosts_devices_is_refused():
+    devices = [Mock(process_index=index // 2) for index in range(4)]
+    with pytest.raises(InvalidOption, match="dp=3 does not divide the 4 devices"):
+        candidate_meshes(devices, EngineOptions(dp=3), experts=8, kv_heads=2)
 
 
 def test_an_explicit_coordinator_turns_detection_off(initialize):
