@@ -81,7 +81,7 @@ class Ranged(Source):
     def fill(self, box: Box, out: np.ndarray) -> None:
         strides = [stride * self.dtype.itemsize for stride in row_major(self.shape)]
         for place, run in self.runs(box):
-            block = out[(*place, ...)]
+            block = out[place] if place else out  # a scalar's `out[()]` would be a copy
             block[...] = np.ndarray(block.shape, self.dtype, self.file.read(*run), 0, strides[len(place) :])
 
     def runs(self, box: Box) -> Iterator[tuple[tuple[int, ...], Range]]:
