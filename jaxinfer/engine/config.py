@@ -13,6 +13,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxinfer.cache.groups import ceil_div
+from jaxinfer.engine.mesh_choice import best_mesh
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.engine.params import shard_of
 from jaxinfer.engine.sizes import Sizes, adaptive_draft_lengths
@@ -21,19 +22,18 @@ from jaxinfer.errors import InvalidOption
 from jaxinfer.kernels import Choice, Kernels, triton
 from jaxinfer.layers.dispatch import rows_at_once
 from jaxinfer.layers.vision.attention import MOST_SCORES
-from jaxinfer.models import Decoder, ModelConfig, abstract_weights
+from jaxinfer.models import Decoder, ModelConfig
 from jaxinfer.models.drafters import Builder, open_drafter
 from jaxinfer.models.drafters.base import DraftModel
 from jaxinfer.models.loading import Folder
 from jaxinfer.models.quantization import with_quantizer
-from jaxinfer.parallel.mesh import DATA, candidate_meshes
+from jaxinfer.parallel.mesh import candidate_meshes
 from jaxinfer.sampling import initial_state
 from jaxinfer.speculation.lookup import Lookup
 from jaxinfer.speculation.ngram import NgramLookup
 
 GPU_MEMORY_SHARE = 0.92  # what JAX is allowed to take
 USABLE_MEMORY = 0.95  # the rest is left to fragmentation, the page tables and the compiled programs
-WEIGHTS_SHARE = 0.75  # above this, a wider mesh is preferred, to leave room for the cache
 DEFAULT_DRAFTS = 7
 CPU_CACHE_TOKENS, CPU_CACHE_BYTES = 32_768, 1 << 30  # a CPU's memory is shared with everything else
 
@@ -71,15 +71,8 @@ class EngineConfig:
         if long_rope := config.long_rope:
             config = replace(config, rope=long_rope.for_length(options.max_model_len or long_rope.context))
         kernels = kernels or select_kernels(options, devices[0])
-        dp_attention = options.dp_attention
-        if dp_attention and not config.experts:
-            raise InvalidOption(f"dp_attention spreads experts, and this {config.family} model has none; use dp alone")
-        *preferred, mesh = candidate_meshes(devices, options, config.num_experts, config.kv_heads)
-        mesh = next((m for m in preferred if _suits(config, m, kernels, memory, dp_attention)), mesh)
-        if dp_attention and mesh.shape[DATA] == 1:
-            raise InvalidOption(
-                "dp_attention spreads the experts over data ranks, and there is one; set dp to 2 or more"
-            )
+        candidates = candidate_meshes(devices, options, config.num_experts, config.cache_heads)
+        mesh, dp_attention = best_mesh(candidates, config, kernels, memory)
         model = Decoder(config, weights, mesh, kernels, dp_attention)
         if kernels.name == "gpu" and (out_of_reach := _out_of_reach(model, mesh)):
             kernels = kernels.rejecting(out_of_reach)
@@ -180,14 +173,6 @@ def _out_of_reach(model: Decoder, mesh: Mesh) -> dict[str, str]:
     reason = "the GPU kernel cannot address 2 to 4 GiB of codes in one weight; split the model over more devices"
     too_large = [lazy for lazy in jax.tree.leaves(nnx.state(model)) if not triton.can_index(shard_of(lazy, mesh))]
     return {"experts" if lazy.role == "experts" else "matmul": reason for lazy in too_large}
-
-
-def _suits(config: ModelConfig, mesh: Mesh, kernels: Kernels, memory: int | None, dp_attention: bool) -> bool:
-    try:
-        model = Decoder(config, abstract_weights(config), mesh, kernels, dp_attention)
-    except InvalidOption:
-        return False
-    return memory is None or weight_bytes(model, mesh) <= WEIGHTS_SHARE * memory
 
 
 def _choose_sizes(

@@ -33,7 +33,9 @@ class EngineOptions:
     tp: int | None = _option(None, "Devices that split each layer's width.")
     ep: int | None = _option(None, "Devices that split the experts.")
     dp: int | None = _option(None, "Copies of the model, each with its own cache.")
-    dp_attention: bool = _option(False, "With dp, spread the experts over the copies instead of repeating them.")
+    dp_attention: bool | None = _option(
+        None, "Spread the experts over the dp copies. Default: if they need it, and neither tp nor ep is given."
+    )
     max_model_len: int | None = _option(None, "Longest prompt plus output. Default: the model's, if it fits.")
     max_num_seqs: int | None = _option(None, "Most sequences that one copy runs at once.")
     kv_cache_tokens: int | None = _option(None, "Tokens in one copy's cache. Default: what free memory allows.")
@@ -71,7 +73,7 @@ class EngineOptions:
             value = getattr(self, option.name)
             if option.type == int | None and value is not None and (type(value) is not int or value < 1):
                 raise InvalidOption(f"{option.name}={value!r} must be a positive integer")
-            if option.type is bool and type(value) is not bool:
+            if option.type in (bool, bool | None) and type(value) is not bool and value is not option.default:
                 raise InvalidOption(f"{option.name}={value!r} must be True or False")
         if self.page_size and self.page_size & (self.page_size - 1):
             raise InvalidOption(f"page_size={self.page_size} must be a power of two")

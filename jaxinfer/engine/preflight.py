@@ -16,7 +16,7 @@ from jaxinfer.errors import InvalidOption
 from jaxinfer.models import ModelConfig, read_config
 from jaxinfer.models.loading import smallest_weights
 from jaxinfer.models.quantization import with_quantizer
-from jaxinfer.parallel.mesh import DATA, EXPERT, TENSOR, candidate_meshes
+from jaxinfer.parallel.mesh import candidate_meshes
 
 
 def check_download(files: ModelFiles, options: EngineOptions) -> None:
@@ -32,9 +32,8 @@ def check_fit(config: ModelConfig, options: EngineOptions, memory: int | None) -
         config = replace(config, quantizer=replace(config.quantizer, skip=()))
     devices = jax.devices()
     refusals = []
-    for mesh in reversed(candidate_meshes(devices, options, config.num_experts, config.kv_heads)):
-        dp, ep, tp = (mesh.shape[axis] for axis in (DATA, EXPERT, TENSOR))
-        on_mesh = replace(options, dp=dp, ep=ep, tp=tp, quantize=None, quantize_skip=())
+    for candidate in reversed(candidate_meshes(devices, options, config.num_experts, config.cache_heads)):
+        on_mesh = replace(options, **candidate.as_options(), quantize=None, quantize_skip=())
         try:
             EngineConfig.resolve(config, smallest_weights(config), on_mesh, devices, memory)
             return

@@ -14,7 +14,6 @@ from jaxinfer_convert.quantized.packed import Packed
 
 from jaxinfer.engine.config import EngineConfig
 from jaxinfer.kernels.loops import CPU_OPTIONS
-from jaxinfer.parallel.mesh import EXPERT
 
 
 @dataclass(frozen=True)
@@ -40,8 +39,8 @@ def token_bytes(engine_config: EngineConfig) -> int:
     config, model, mesh = engine_config.model_config, engine_config.model, engine_config.mesh
     shares = {"matrix": 1.0, "other": 1.0, "table": float(config.tied), "experts": 0.0}  # a tied table is the head
     if config.experts:
-        ep = mesh.shape[EXPERT]
-        shares["experts"] = math.ceil(config.experts.top_k / ep) / (config.experts.count / ep)
+        groups = model.shards.expert_groups
+        shares["experts"] = math.ceil(config.experts.top_k / groups) / (config.experts.count / groups)
     parts = jax.tree.leaves([nnx.state(stage) for stage in (model.embed, model.head, *model.layers)])
     if model.embed.per_layer is not None:  # its table is never a head
         looked_up = set(jax.tree.leaves(model.embed.per_layer.table.get_value()))

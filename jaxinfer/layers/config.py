@@ -148,6 +148,11 @@ class ModelConfig:
     def num_experts(self) -> int:
         return self.experts.count if self.experts else 0
 
+    @property
+    def cache_heads(self) -> int:
+        """The parts that devices can split a token's cache into. A latent serves all heads, and cannot be split."""
+        return 1 if self.latent else self.kv_heads
+
     def cache_owner(self, layer: int) -> int:
         """The layer whose keys and values `layer` attends to: itself, or the last of its kind that has any."""
         if self.first_sharing_layer is None or layer < self.first_sharing_layer:

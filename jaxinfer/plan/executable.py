@@ -10,6 +10,10 @@ import jax
 
 COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "ragged-all-to-all", "collective-permute")
 
+LARGE = 2**19  # elements; arguments below this are norms, biases and routers
+# These only rename an array, or are a TPU's prefetch of it into on-chip memory, which replaces the later read.
+_VIEWS = ("bitcast", "copy-start", "copy-done", "slice-start", "slice-done", "async-start", "async-done")
+
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(?:, (.*))?$")
 
 
@@ -31,6 +35,11 @@ class Instruction(NamedTuple):
         """Where in the JAX program it comes from: an argument's path, or a stack of function names."""
         found = re.search(r'op_name="([^"]*)"', self.attributes)
         return found[1].replace("\\", "") if found else ""
+
+    @property
+    def is_kernel(self) -> bool:
+        """Whether it launches a Pallas kernel."""
+        return re.search(r'target="(tpu_custom_call|\S*triton)', self.attributes) is not None
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,26 @@ class Executable:
     @property
     def collectives(self) -> Counter[str]:
         return Counter(op for each in self.instructions if (op := each.op.removesuffix("-start")) in COLLECTIVES)
+
+    def large_arguments(self, name: str) -> list[Instruction]:
+        parameters = (each for each in self.entry if each.op == "parameter")
+        return [each for each in parameters if each.source.startswith(name) and each.size >= LARGE]
+
+    def copies_of(self, argument: str) -> list[str]:
+        """Each place where a large array of this argument is copied, transposed, converted, padded or gathered.
+
+        All of those show as an instruction that reads the array and writes at least as many elements. XLA's own
+        matmul does too once its batch is as long as the weight is wide, so ask this of a decode step.
+        """
+        origins = {each.name: each for each in self.large_arguments(argument)}
+        copies = []
+        for each in self.entry:
+            for origin in (origins[name] for name in each.operands if name in origins):
+                if each.op in _VIEWS or 'target="ConcatBitcast"' in each.attributes:
+                    origins[each.name] = origin
+                elif each.size >= origin.size and each.op != "tuple" and not each.is_kernel:
+                    copies.append(f"{origin.source}: {each.op} to {each.shape}")
+        return copies
 
 
 def _parse(text: str) -> tuple[Instruction, ...]:

@@ -1,36 +1,29 @@
 """Lay out an engine for absent hardware, compile its step from abstract weights, and sum up the result."""
 
 import os
+import shlex
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import fields, replace
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-from flax import nnx
-from jax.sharding import Mesh, NamedSharding
 from jaxinfer_convert import resolve
 
-from jaxinfer.engine.config import DoesNotFit, EngineConfig, drafter_builder, weight_bytes
+from jaxinfer.engine.config import DoesNotFit, EngineConfig, drafter_builder, select_kernels, weight_bytes
+from jaxinfer.engine.mesh_choice import WeightBytes
 from jaxinfer.engine.options import EngineOptions
-from jaxinfer.engine.programs import RANK, Programs
 from jaxinfer.engine.roofline import token_bytes
 from jaxinfer.errors import InvalidOption
 from jaxinfer.layers.config import ModelConfig
-from jaxinfer.models import Decoder, abstract_weights, read_config
-from jaxinfer.parallel.mesh import DATA, candidate_meshes
+from jaxinfer.models import abstract_weights, read_config
+from jaxinfer.models.quantization import with_quantizer
+from jaxinfer.parallel.mesh import Parallelism, candidate_meshes
 from jaxinfer.plan import targets
-from jaxinfer.plan.executable import Executable
 from jaxinfer.plan.report import Plan
+from jaxinfer.plan.steps import CompiledStep, compile_steps, lower_steps, on_mesh
 from jaxinfer.plan.targets import Target
+from jaxinfer.plan.traffic import Collective
 from jaxinfer.weight_options import QUANTIZATIONS
-
-
-@dataclass(frozen=True)
-class CompiledStep:
-    forward: Executable  # for one token
-    head: Executable  # for one row
-    prefill: Executable  # for the longest step, but only as many layers as it takes to have one of each kind
 
 
 def plan(model: str | os.PathLike[str], target: str, options: EngineOptions | None = None) -> Plan:
@@ -42,41 +35,24 @@ def plan(model: str | os.PathLike[str], target: str, options: EngineOptions | No
         engine_config = resolve_config(config, chosen, options)
     except DoesNotFit as error:
         return _refusal(config, chosen, options, str(error))
-    return summarise(engine_config, chosen, compile_steps(engine_config))
+    if chosen.has_compiler:
+        found = summarise(engine_config, chosen, compile_steps(engine_config))
+    else:
+        found = _fitting(engine_config, chosen, lower_steps(engine_config))
+    return replace(found, command=_command(model, engine_config, chosen, options)) if found.fits else found
 
 
 def resolve_config(config: ModelConfig, target: Target, options: EngineOptions) -> EngineConfig:
     return EngineConfig.resolve(config, abstract_weights(config), options, target.devices(), target.memory)
 
 
-def compile_steps(engine_config: EngineConfig) -> CompiledStep:
-    programs, mesh = Programs(engine_config), engine_config.mesh
-    params, cache, *rest = programs.abstract_inputs(1)
-    ends = {name: params[name] for name in ("embed", "head")}
-    rows = jax.ShapeDtypeStruct((mesh.shape[DATA],), jnp.int32, sharding=NamedSharding(mesh, RANK))
-    short = Programs(_first_layers(engine_config))  # layers take turns with the same temporaries
-    return CompiledStep(
-        forward=_compile(mesh, programs.forward, params, cache, *rest),
-        head=_compile(mesh, programs.head, ends, cache.hidden, rows),
-        prefill=_compile(mesh, short.forward, *short.abstract_inputs(engine_config.sizes.max_step_tokens)),
-    )
-
-
 def summarise(engine_config: EngineConfig, target: Target, compiled: CompiledStep) -> Plan:
-    sizes = engine_config.sizes
     plan = replace(
-        _outline(engine_config, target),
-        fits=True,
+        _fitting(engine_config, target, compiled.collectives),
+        compiled=True,
         temp_bytes_per_device=max(compiled.forward.temp_bytes, compiled.head.temp_bytes),
         prefill_temp_bytes_per_device=compiled.prefill.temp_bytes,
-        cache_bytes_per_device=engine_config.cache_bytes,
-        state_bytes_per_device=engine_config.state_bytes,
-        max_num_seqs=sizes.max_num_seqs,
-        snapshots=sizes.snapshots,
-        kv_cache_tokens=sizes.kv_cache_tokens,
-        max_model_len=sizes.max_model_len,
-        full_length_sequences=sizes.sequences_that_fit(sizes.max_model_len),
-        collectives=dict(compiled.forward.collectives + compiled.head.collectives),
+        weight_copies=(*compiled.forward.copies_of("params"), *compiled.head.copies_of("params")),
     )
     # The engine sizes its cache from an estimate of the temporaries, which the compiler has now replaced.
     spare = target.memory - plan.weights_bytes_per_device - plan.cache_bytes_per_device - plan.state_bytes_per_device
@@ -86,34 +62,40 @@ def summarise(engine_config: EngineConfig, target: Target, compiled: CompiledSte
     return plan
 
 
-def _compile(mesh: Mesh, function: Any, *args: Any) -> Executable:
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # where Pallas learns which chip it is lowering for
-        return Executable.of(function.lower(*args).compile())
-
-
-def _first_layers(engine_config: EngineConfig) -> EngineConfig:
-    config = engine_config.model_config
-    kinds = [nnx.graphdef(layer) for layer in engine_config.model.layers]
-    quantizer = config.quantizer and replace(config.quantizer, skip=())  # it may name later layers
-    config = replace(config, layers=1 + max(map(kinds.index, kinds)), quantizer=quantizer)
-    short = _on_mesh(replace(engine_config, model_config=config), engine_config.mesh)
-    return replace(short, sizes=replace(short.sizes, groups=short.model.cache_groups))
-
-
-def _on_mesh(engine_config: EngineConfig, mesh: Mesh) -> EngineConfig:
-    config = engine_config.model_config
-    model = Decoder(config, abstract_weights(config), mesh, engine_config.kernels, engine_config.dp_attention)
-    return replace(engine_config.without_drafter(), mesh=mesh, model=model)
+def _fitting(engine_config: EngineConfig, target: Target, collectives: list[Collective]) -> Plan:
+    """All that a plan can say without the compiler."""
+    sizes, outline = engine_config.sizes, _outline(engine_config, target)
+    sent: Counter[str] = Counter()
+    for collective in collectives:
+        sent[collective.kind] += collective.sent
+    communication_ms = 1e3 * sum(collective.seconds(target) for collective in collectives)
+    return replace(
+        outline,
+        fits=True,
+        cache_bytes_per_device=engine_config.cache_bytes,
+        state_bytes_per_device=engine_config.state_bytes,
+        max_num_seqs=sizes.max_num_seqs,
+        snapshots=sizes.snapshots,
+        kv_cache_tokens=sizes.kv_cache_tokens,
+        max_model_len=sizes.max_model_len,
+        full_length_sequences=sizes.sequences_that_fit(sizes.max_model_len),
+        collectives=dict(Counter(collective.kind for collective in collectives)),
+        collective_bytes=dict(sent),
+        communication_ms=communication_ms,
+        decode_floor_ms=outline.decode_floor_ms + communication_ms,
+    )
 
 
 def _outline(engine_config: EngineConfig, target: Target) -> Plan:
-    """The part of a plan that needs no compiler."""
+    """The part of a plan that holds even if the model does not fit."""
     choices = {**engine_config.choices, "experts": engine_config.kernels.choice("experts")}
     return Plan(
         target=target.name,
         fits=False,
         mesh={str(axis): size for axis, size in engine_config.mesh.shape.items()},
+        dp_attention=engine_config.dp_attention,
         kernels={operation: choices[operation].backend for operation in ("attention", "experts")},
+        fallbacks=tuple(engine_config.fallbacks),
         memory_bytes_per_device=target.memory,
         weights_bytes_per_device=sum(weight_bytes(model, engine_config.mesh) for model in engine_config.models),
         decode_floor_ms=1e3 * token_bytes(engine_config) / target.chip.bandwidth,
@@ -121,11 +103,27 @@ def _outline(engine_config: EngineConfig, target: Target) -> Plan:
     )
 
 
+def _command(model: str | os.PathLike[str], engine_config: EngineConfig, target: Target, options: EngineOptions) -> str:
+    """What serves the model as planned. On several hosts, each runs it."""
+    if target.count > 1:
+        options = replace(options, **Parallelism(engine_config.mesh, engine_config.dp_attention).as_options())
+    words = ["jaxinfer", "serve", os.fspath(model)]
+    for option in fields(options):
+        name, value = option.name.replace("_", "-"), getattr(options, option.name)
+        if value == option.default:
+            continue
+        if isinstance(value, bool):
+            words.append(f"--{name}" if value else f"--no-{name}")
+        else:
+            words += [f"--{name}", *map(str, value if isinstance(value, tuple) else [value])]
+    return shlex.join([*words, "--distributed"] if target.several_hosts else words)
+
+
 def _refusal(config: ModelConfig, target: Target, options: EngineOptions, reason: str) -> Plan:
     """Describes the widest mesh, the one that comes closest to fitting."""
     devices = target.devices()
     unlimited = EngineConfig.resolve(config, abstract_weights(config), replace(options, kv_cache_tokens=None), devices)
-    widest = _on_mesh(unlimited, candidate_meshes(devices, options, config.num_experts, config.kv_heads)[-1])
+    widest = on_mesh(unlimited, *candidate_meshes(devices, options, config.num_experts, config.cache_heads)[-1])
     if build_drafter := drafter_builder(config, options):
         drafter = build_drafter(widest.mesh, widest.kernels, widest.dp_attention)
         widest = widest.with_drafter(drafter, unlimited.sizes.draft_lengths)
@@ -139,16 +137,19 @@ def _alternatives(config: ModelConfig, target: Target, options: EngineOptions) -
         **{f"--quantize {kind}": {"quantize": kind} for kind in QUANTIZATIONS},
         "--kv-cache-dtype fp8": {"kv_cache_dtype": "fp8"},
         "the default --kv-cache-tokens and --max-model-len": {"kv_cache_tokens": None, "max_model_len": None},
-        "the default --tp, --ep and --dp": {"tp": None, "ep": None, "dp": None},
+        "the default --tp, --ep and --dp": {"tp": None, "ep": None, "dp": None, "dp_attention": None},
         "--max-num-seqs 8 --max-step-tokens 256": {"max_num_seqs": 8, "max_step_tokens": 256},
         "no --speculate": {"speculate": None, "speculate_tokens": None},
     }
     for flags, change in changes.items():
         if (changed := replace(options, **change)) != options and _fits(config, target, changed):
             yield flags
+    rounded = with_quantizer(config, options.quantize, skip=())
+    least = WeightBytes.of(rounded, select_kernels(options, target.devices()[0])).total
     for chip in targets.CHIPS:
         others = [replace(other, memory_fraction=target.memory_fraction) for other in targets.sizes(chip)]
         others = [other for other in others if type(chip) is type(target.chip) and other != target]
+        others = [other for other in others if other.count * other.memory > least]  # laying out a large model is slow
         if found := next((other for other in others if _fits(config, other, options)), None):
             yield f"--target {found.name}"
 

@@ -8,6 +8,7 @@ import pytest
 from jaxinfer.engine.config import DoesNotFit, EngineConfig
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.errors import InvalidOption
+from jaxinfer.layers.moe import Moe
 from jaxinfer.models import abstract_weights, read_config
 from tests.engine.driver import load
 from tests.reference import tiny
@@ -39,6 +40,26 @@ def test_codes_whose_offsets_would_overflow_are_kept_from_the_gpu_kernel(quantiz
     options = EngineOptions(kernels="gpu", quantize=quantize, ep=ep)
     choices = EngineConfig.resolve(config, abstract_weights(config), options, jax.devices()).choices
     assert (choices["experts"].backend, choices["matmul"].backend) == (backend, "gpu")
+
+
+@pytest.mark.parametrize(
+    ("memory", "options", "chosen"),
+    [
+        (4e9, {}, (4, False)),  # a wider rank would repeat the latent, however many heads there are
+        (1e9, {}, (4, True)),
+        (1e9, {"dp_attention": False}, (1, False)),
+        (1e9, {"dp": 2}, (2, True)),
+        (4e9, {"dp_attention": True, "ep": 2}, (2, True)),
+        (4e9, {"dp": 2, "ep": 2}, (2, False)),
+    ],
+)
+def test_ranks_share_the_experts_if_they_cannot_each_hold_them(memory, options, chosen):
+    config = read_config(tiny.checkpoint("deepseek_v3"))
+    sparse_layers = sum(isinstance(layer.mlp, Moe) for layer in resolve("deepseek_v3", tp=1).model.layers)
+    width = int(2e9 / (2 * 3 * sparse_layers * config.num_experts * config.hidden_size))  # 2 GB of experts
+    config = replace(config, experts=replace(config.experts, width=width))
+    found = EngineConfig.resolve(config, abstract_weights(config), EngineOptions(**options), jax.devices(), int(memory))
+    assert (found.mesh.shape["data"], found.dp_attention) == chosen
 
 
 def test_a_model_too_large_for_a_narrow_copy_gets_a_wider_one():

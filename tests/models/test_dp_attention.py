@@ -95,7 +95,7 @@ def test_an_mtp_heads_experts_are_spread_too():
 @pytest.mark.parametrize(
     ("name", "mesh", "message"),
     [
-        ("llama", {"dp": 2}, "dp_attention spreads experts, and this llama model has none"),
+        ("llama", {"dp": 2}, "dp_attention spreads experts, and this model has none"),
         ("granitemoe", {"dp": 3, "ep": 1}, "dp=3 × ep=1 does not divide 8 experts; use 1, 2, 4 or 8"),
         ("granitemoe", {"dp": 1, "ep": 2}, "set dp to 2 or more"),
     ],

@@ -1,6 +1,6 @@
 """TPUs as far as jaxlib alone knows them: enough to lower a program to Mosaic and StableHLO, but not to compile it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.util import find_spec
 
 import jax
@@ -11,21 +11,10 @@ from jaxinfer.models import abstract_weights
 from jaxinfer.plan import targets
 
 needs_libtpu = pytest.mark.skipif(find_spec("libtpu") is None, reason="libtpu, the TPU compiler, is not installed")
-KINDS = {"v5e": "TPU v5 lite", "v5p": "TPU v5p", "v6e": "TPU v6 lite"}
-
-
-@dataclass(frozen=True)
-class AbsentTpu:
-    id: int
-    device_kind: str
-    platform: str = "tpu"
-    process_index: int = 0
-    num_cores: int = 1
 
 
 def devices(name):
-    target = targets.parse(name)
-    return [AbsentTpu(index, KINDS[target.chip.name]) for index in range(target.count)]
+    return targets.parse(name).absent_tpus()
 
 
 def resolve_config(config, name, options):

@@ -23,7 +23,13 @@ def test_a_plan_adds_up_for_a_sharded_model(tmp_path):
     fields = json.loads(json.dumps(result.as_dict()))
     assert fields["fits"] and fields["mesh"] == {"data": 2, "expert": 1, "tensor": 4}
     assert fields["weights_bytes_per_device"] == pytest.approx(2 * (2 * layer + 2 * table) / 4, rel=1e-3)
-    assert fields["decode_floor_ms"] == pytest.approx(2 * (2 * layer + table) / 4 / 3352e6, rel=1e-3)
+    sent = {"all-reduce": 5 * 2 * (2 * 4096) * 3 // 4, "all-gather": 3 * (4 * 128256 // 4)}  # bfloat16, and float32
+    assert fields["collective_bytes"] == sent
+    reading_ms, sending_ms = 2 * (2 * layer + table) / 4 / 3352e6, sum(sent.values()) / 450e6
+    assert fields["decode_floor_ms"] == pytest.approx(reading_ms + sending_ms, rel=1e-3)
+    flags = "--tp 4 --ep 1 --dp 2 --max-model-len 2048 --kv-cache-tokens 4096 --max-step-tokens 64"
+    assert fields["command"] == f"jaxinfer serve {tmp_path} {flags}"
+    assert fields["compiled"] and fields["weight_copies"] == fields["fallbacks"] == []
     assert fields["cache_bytes_per_device"] == pytest.approx(4096 * 2 * 2 * 1024 * 2 / 4, rel=1e-2)
     assert fields["kv_cache_tokens"] == 4096 and 0 < fields["temp_bytes_per_device"] < 20e6
     assert fields["kernels"] == {"attention": "gpu", "experts": "gpu"}
@@ -36,15 +42,23 @@ def test_a_model_too_large_is_told_what_would_fit(tmp_path):
     assert not result.fits and result.kv_cache_tokens == 0
     assert result.weights_bytes_per_device == pytest.approx(2 * 30.5e9, rel=0.01)
     assert result.decode_floor_ms == pytest.approx(2 * (3.35e9 - 151936 * 2048) / 1008e6, rel=0.02)  # 3.35B active
-    assert result.alternatives == ("--quantize int4", "--target rtx4090x4", "--target a100", "--target h100")
+    assert result.alternatives == (
+        "--quantize int4",
+        "--target rtx4090x4",
+        "--target a100",
+        "--target h100",
+        "--target h200",
+    )
     assert all(text in str(result) for text in ("Does not fit on rtx4090", "61.1 GB", "--target h100"))
 
 
-def test_a_pod_slice_spreads_a_model_that_no_narrower_mesh_holds(tmp_path):
+def test_a_pod_slice_shares_experts_rather_than_repeat_the_cache(tmp_path):
     config, target = read_config(write_config(tmp_path, "xverse-moe-a36b")), "v5e-64"
     engine_config = absent_tpus.resolve_config(config, target, EngineOptions())
-    assert dict(engine_config.mesh.shape) == {"data": 1, "expert": 64, "tensor": 1}
-    assert weight_bytes(engine_config.model, engine_config.mesh) == pytest.approx(2 * 255e9 / 64, rel=0.05)
+    assert dict(engine_config.mesh.shape) == {"data": 4, "expert": 16, "tensor": 1} and engine_config.dp_attention
+    experts = 50 * 64 * 3 * 6144 * 4096
+    expected = 2 * (experts / 64 + (255e9 - experts) / 16)
+    assert weight_bytes(engine_config.model, engine_config.mesh) == pytest.approx(expected, rel=0.05)
 
 
 def test_options_that_overfill_the_card_are_named(tmp_path):

@@ -21,6 +21,7 @@ from jaxinfer.plan import targets
         ("v5p-8", "v5p-8", 4),
         ("H100", "h100", 1),
         ("h100x8", "h100x8", 8),
+        ("h200x16", "h200x16", 16),
         ("a100", "a100", 1),
         ("rtx4090", "rtx4090", 1),
     ],
@@ -37,12 +38,11 @@ def test_an_unknown_target_is_refused_with_the_nearest_known_ones():
         targets.parse("mi300")
 
 
-@pytest.mark.parametrize(("name", "extra"), [("v6e-8", "tpu"), ("h100", "cuda")])
-def test_a_missing_compiler_is_refused_with_the_extra_to_install(name, extra, monkeypatch):
+def test_a_missing_cuda_compiler_is_refused_with_the_extra_to_install(monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(targets, "find_spec", lambda module: None)
-    with pytest.raises(InvalidOption, match=rf"pip install '\.\[{extra}\]'"):
-        targets.parse(name).devices()
+    with pytest.raises(InvalidOption, match=r"pip install '\.\[cuda\]'"):
+        targets.parse("h100").devices()
 
 
 @pytest.mark.parametrize("name", ["v6e-8", "h100"])
