@@ -185,7 +185,9 @@ def _choose_sizes(
     memory: int | None,
 ) -> Sizes:
     on_cpu = kernels.hardware.runs_on_cpu
-    step_tokens = options.max_step_tokens or (512 if on_cpu else 2048)
+    # Ranks that share experts all wait for the longest step, and each makes room for all the others' tokens.
+    short_steps = on_cpu or (model.shards.ranks >= 4 and (options.max_num_seqs or 0) <= 512)
+    step_tokens = options.max_step_tokens or (512 if short_steps else 2048)
     seqs = options.max_num_seqs or min(step_tokens, 32 if on_cpu else 256)
     if seqs > step_tokens:
         raise InvalidOption(f"max_num_seqs={seqs} cannot run in steps of {step_tokens} tokens; raise max_step_tokens")
