@@ -155,7 +155,10 @@ def _blocking(spec: AttentionSpec, tokens: int, dtype: DTypeLike, fp8_cache: boo
     # and at 64 rows the tensor cores still outrun memory, so decode loses little in a mixed step.
     wanted = group if tokens <= 64 else max(group, 64 if tokens <= 512 else 128)
     on_tensor_cores = itemsize == 2  # products in float32 hold both operands in registers, so their tiles are small
-    rows = triton.side(wanted, most=MOST_SUMS // width if on_tensor_cores else triton.MIN_SIDE)
+    # Hopper has room for twice the sums of a latent, half of its registers, unless it must also decode fp8.
+    roomy = spec.latent_dim and triton.has_warp_groups(hardware) and not fp8_cache
+    most_sums = 2 * MOST_SUMS if roomy else MOST_SUMS
+    rows = triton.side(wanted, most=most_sums // width if on_tensor_cores else triton.MIN_SIDE)
 
     # A block has two buffers of keys, one in use and one filling. Blocks of short tiles leave room for a second block.
     query_bytes = (width + spec.head_dim - spec.value_dim) * itemsize
@@ -163,7 +166,7 @@ def _blocking(spec: AttentionSpec, tokens: int, dtype: DTypeLike, fp8_cache: boo
     tall = rows >= 64
     room = hardware.shared_memory // (1 if tall else 2) - rows * query_bytes - SCRATCH_BYTES
     short_of_registers = not on_tensor_cores or (tall and width > 64 and not triton.has_warp_groups(hardware))
-    sizes = (32,) if short_of_registers else (64, 32)
+    sizes = (32,) if short_of_registers or _is_turned(spec, rows) else (64, 32)
     keys = next((size for size in sizes if 2 * size * key_bytes <= room), triton.MIN_SIDE)
 
     splits = pl.cdiv(triton.blocks_to_fill(hardware), pl.cdiv(tokens * group, rows) * spec.kv_heads)
@@ -196,6 +199,11 @@ def _blocking(spec: AttentionSpec, tokens: int, dtype: DTypeLike, fp8_cache: boo
     )
 
 
+def _is_turned(spec: AttentionSpec, rows: int) -> bool:
+    """Whether a tile's products are made transposed. The warps then share out the latent, and so many sums fit."""
+    return spec.latent_dim is not None and rows * triton.side(spec.latent_dim) > MOST_SUMS
+
+
 def _kernel(
     spec: AttentionSpec,
     blocking: Blocking,
@@ -213,6 +221,7 @@ def _kernel(
     tile, kv_head, split = (pl.program_id(axis) for axis in range(3))
     seq, first_row, end_row = (field[tile] for field in tiles)
     group, page_size, scale = spec.heads // spec.kv_heads, pool.shape[1], spec.scale * LOG2_E
+    turned = _is_turned(spec, blocking.rows)
 
     def columns(ref: Any, index: tuple[Array, ...], live: Array, start: int, stop: int) -> Array:
         column = start + jnp.arange(triton.side(stop - start))[None, :]
@@ -225,6 +234,9 @@ def _kernel(
         column = start // 2 + jnp.arange(triton.side(stop - start) // 2)[None, :]
         pairs = triton.load(pool, (*index, column), live[:, None] & (column < stop // 2))
         return _decode_pairs(pairs, triton.dtype_of(q), hardware)
+
+    def score(queries: Array, keys: Array) -> Array:
+        return triton.dot(keys, queries, transpose=True) if turned else triton.dot(queries, keys, transpose=True)
 
     @pl.when(first_row < end_row)
     def _() -> None:
@@ -259,10 +271,11 @@ def _kernel(
             page = triton.load(pages, (seq, lax.div(at, page_size)), cached)
             slot = (page[:, None], lax.rem(at, page_size)[:, None])
             keys = cached_columns((*slot, kv_head), cached, 0, spec.value_dim)
-            scores = triton.dot(queries, keys, transpose=True)
+            scores = score(queries, keys)
             if rotary_queries is not None:
                 rotary_keys = cached_columns((*slot, kv_head), cached, spec.value_dim, spec.head_dim)
-                scores += triton.dot(rotary_queries, rotary_keys, transpose=True)
+                scores += score(rotary_queries, rotary_keys)
+            scores = scores.T if turned else scores
             seen = at[None, :] <= position
             if spec.chunked:
                 seen &= at[None, :] >= spec.first_key(position)
@@ -276,7 +289,10 @@ def _kernel(
             values = keys
             if not spec.latent_dim:
                 values = cached_columns((*slot, spec.kv_heads + kv_head), cached, 0, spec.value_dim)
-            weighted = weighted * decay[:, None] + triton.dot(weights.astype(values.dtype), values)
+            if turned:
+                weighted = weighted * decay[None, :] + triton.dot(values.T, weights.astype(values.dtype).T)
+            else:
+                weighted = weighted * decay[:, None] + triton.dot(weights.astype(values.dtype), values)
             return new_peak, total * decay + weights.sum(axis=1), weighted
 
         peak, total = jnp.full(blocking.rows, NO_SCORE, jnp.float32), jnp.zeros(blocking.rows, jnp.float32)
@@ -284,7 +300,9 @@ def _kernel(
             peak = jnp.where(takes_sinks, triton.load(sinks, (head,), live).astype(jnp.float32) * LOG2_E, peak)
             total = jnp.where(takes_sinks, 1.0, total)
         steps = pl.cdiv(jnp.maximum(stop - start, 0), blocking.keys)
-        peak, total, weighted = lax.fori_loop(0, steps, visit, (peak, total, jnp.zeros(queries.shape, jnp.float32)))
+        weighted = jnp.zeros(queries.shape[::-1] if turned else queries.shape, jnp.float32)
+        peak, total, weighted = lax.fori_loop(0, steps, visit, (peak, total, weighted))
+        weighted = weighted.T if turned else weighted
 
         total = jnp.where(total == 0, 1.0, total)  # no key in this split: NO_SCORE gives it no share
         column = jnp.arange(queries.shape[1])[None, :]
