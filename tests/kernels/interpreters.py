@@ -1,6 +1,7 @@
 """What it takes to run the accelerator kernels on a CPU, as strictly as the hardware would."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,10 @@ def stand_in(backend, cores=4):
     """The hardware that a back end's module is written for, with a CPU in its place."""
     platform = backend.__name__.rpartition(".")[2]
     return Hardware("cpu") if platform == "xla" else Hardware(platform, interpret=True, cores=cores)
+
+
+def as_hopper(card):
+    return replace(card, compute_capability=(9, 0), shared_memory=227 * 1024)
 
 
 def processor(vector_registers, multiplies_bfloat16=False):

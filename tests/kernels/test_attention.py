@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 import jax.numpy as jnp
 import ml_dtypes
@@ -11,9 +12,10 @@ from jax.experimental.pallas import tpu as pltpu
 
 from jaxinfer.errors import InvalidOption
 from jaxinfer.kernels import tiles
-from jaxinfer.kernels.attention import fp8, gpu, tpu, tpu_ragged, xla
+from jaxinfer.kernels.attention import fp8, gpu, tpu, tpu_kernel, tpu_ragged, tpu_slabs, xla
 from jaxinfer.kernels.attention.layout import AttentionSpec, Layout
-from tests.kernels.interpreters import jit, stand_in
+from jaxinfer.kernels.hardware import Hardware
+from tests.kernels.interpreters import as_hopper, jit, stand_in
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 BACKENDS = {"xla": xla, "gpu": gpu, "tpu": tpu}
@@ -30,6 +32,8 @@ class Case:
     cores: int = 16  # of the imagined GPU: the more, the more ways a tile's keys are split
     fp8_cache: bool = False
     shared: tuple = ()  # for each sequence, how many leading tokens it has in common with the last
+    hopper: bool = False
+    longest: int = 640
 
     @property
     def cache_dtype(self):
@@ -46,12 +50,14 @@ SHARING = (
     ((3, 1), (610, 3), (600, 1), (48, 60), (608, 7)),
     ((9, 1), (40, 1)),  # the rest of the second's table is stale
 )
+DRAFTS = (((127, 1), (62, 4), (0, 1), (30, 40)),)
+LONG = (((600, 1), (300, 150), (127, 4), (0, 1)), IDLE)
 CASES = {
     "mixed_then_decode_then_idle": Case(heads(4, 2, 128), (*Case.steps, DECODE, IDLE, ((5, 24),))),
     "size_64_window": Case(heads(8, 4, 64, window=20), (((150, 1), (0, 30), (200, 45), (19, 1)),), 80, "bfloat16", 32),
     "size_80_no_sharing": Case(heads(3, 3, 80), cores=1),
     "size_256_one_token": Case(heads(14, 2, 256), (((600, 1),), ((0, 1),), IDLE), 1, "bfloat16"),
-    "sinks_and_window": Case(heads(6, 2, 64, window=100, sinks=True), page_size=16),
+    "sinks_and_window": Case(heads(12, 4, 64, window=100, sinks=True), page_size=16),
     "pages_of_16_in_bfloat16": Case(heads(3, 1, 32), (DECODE,), 8, "bfloat16", 16),
     "latent": Case(heads(20, 1, 112, latent_dim=96), page_size=4),
     "chunks_of_32": Case(
@@ -74,6 +80,8 @@ SLOW_CASES = (
         "narrow_heads_in_spare_wide_ones": Case(heads(8, 4, 128, window=20, pool_heads=(3, 256)), dtype="bfloat16"),
         "small_pages_window": Case(heads(2, 1, 32, window=16), (*Case.steps, DECODE), page_size=8),
         "shared_prefix_wide_group": Case(heads(18, 2, 32), SHARING, 72, page_size=16, shared=(0, 608, 560, 48)),
+        "deepseek": Case(heads(16, 1, 576, latent_dim=512), DRAFTS, 80, "bfloat16", 64, 2, hopper=True, longest=128),
+        "gpt_oss_one_head": Case(heads(8, 1, 64, window=128, sinks=True), LONG, 160, "bfloat16", 64, fp8_cache=True),
         "long_prefill": Case(heads(3, 1, 32), (((70, 1), (30, 400), (0, 113)),), tokens=520, page_size=256),
     }
     | {
@@ -101,16 +109,17 @@ def naive(q, keys, values, position, spec, sinks):
 class Bench:
     """A pool full of NaN, in which sequences own pages in no order."""
 
-    seqs, longest = 5, 640
+    seqs = 5
 
     def __init__(self, backend, case):
-        self.case, self.rng = case, np.random.default_rng(0)
+        self.case, self.longest, self.rng = case, case.longest, np.random.default_rng(0)
         self.width = -(-self.longest // case.page_size)
         self.pool = backend.pool_shape(
             case.spec.as_pooled, self.seqs * self.width + 1, case.page_size, case.cache_dtype
         )
         self.sinks = self.rng.normal(2, 1, case.spec.heads).astype(np.float32) if case.spec.sinks else None
         hardware = stand_in(backend, case.cores)
+        hardware = as_hopper(hardware) if case.hopper else hardware
         attend = partial(backend.attend, spec=case.spec, sinks=self.sinks, hardware=hardware)
         self.attend = jit(attend)
         self.write = jit(lambda *args: attend(*args)[1])  # the unused attention is never compiled
@@ -188,6 +197,41 @@ def test_an_idle_step_leaves_no_tpu_transfer_pending(monkeypatch, capsys):
     assert "non-zero count" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
+def test_our_tpu_kernel_waits_for_each_page_before_it_reads_it_and_leaves_no_transfer_pending(monkeypatch, capsys):
+    """This interpreter makes a copy only when it is waited for, fills buffers with NaN, and checks all bounds."""
+    strict = replace(stand_in(tpu), interpret=pltpu.InterpretParams(dma_execution_mode="on_wait"))
+    bench = Bench(tpu, Case(heads(16, 2, 64, sinks=True), tokens=20, page_size=256))
+    bench.attend = jit(partial(tpu.attend, spec=bench.case.spec, sinks=bench.sinks, hardware=strict))
+    for chunks in (((600, 1), (505, 18), (0, 1)), IDLE):
+        bench.check(chunks)
+    assert "non-zero count" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("cache_dtype", [jnp.bfloat16, fp8.FP8, jnp.float32], ids=["bfloat16", "fp8", "float32"])
+def test_our_tpu_kernel_fits_the_smallest_chip_in_the_shapes_of_deepseek_and_gpt_oss(cache_dtype):
+    dtype = jnp.float32 if cache_dtype == jnp.float32 else jnp.bfloat16
+    deepseek = [heads(count, 1, 576, latent_dim=512) for count in (2, 4, 8, 16, 128)]
+    gpt_oss = [heads(8 * kv, kv, 64, window=window, sinks=True) for kv in (1, 2, 8) for window in (None, 128)]
+    for spec, tokens, page_size in product(deepseek + gpt_oss, (1, 64, 2048), (64, 256)):
+        slabs = tpu_slabs.slabs_of(spec)
+        blocking = tpu_kernel.choose_blocking(spec, slabs, tokens, page_size, dtype, cache_dtype, stand_in(tpu))
+        assert tpu_kernel.vmem_bytes(slabs, blocking, dtype, cache_dtype) < 16 * 2**20, (spec, tokens)
+        assert blocking.keys % page_size == blocking.keys % 128 == blocking.queries * slabs.group % 16 == 0
+
+
+@pytest.mark.parametrize(
+    "spec", [heads(4, 1, 576, latent_dim=512), heads(8, 4, 64, sinks=True), heads(3, 3, 32, sinks=True)], ids=str
+)
+def test_the_pool_of_our_tpu_kernel_gives_back_what_was_written(spec):
+    k, v = np.random.default_rng(0).normal(size=(2, 8, spec.kv_heads, spec.head_dim)).astype(np.float32)
+    pool = jnp.zeros(tpu.pool_shape(spec, 3, 8, jnp.float32).shape)
+    pool = tpu.write(k, None if spec.latent_dim else v, pool, np.arange(16, 24), spec)
+    keys, values = tpu.read(pool, np.array([2]), spec)
+    np.testing.assert_array_equal(keys[0], k)
+    np.testing.assert_array_equal(values[0], k[..., : spec.latent_dim] if spec.latent_dim else v)
+
+
 def test_only_the_tpu_refuses_a_case_and_it_says_why():
     refused = {
         (backend_name, name): reason
@@ -200,7 +244,8 @@ def test_only_the_tpu_refuses_a_case_and_it_says_why():
 
 
 def test_narrow_heads_waste_no_tpu_cache():
-    assert tpu.pool_shape(heads(16, 8, 64), 1, 1, jnp.bfloat16).size == 2 * 8 * 64
+    for spec in (heads(16, 8, 64), heads(64, 8, 64, sinks=True), heads(8, 1, 64, sinks=True)):
+        assert tpu.pool_shape(spec, 1, 1, jnp.bfloat16).size == 2 * spec.kv_heads * 64
 
 
 @pytest.mark.parametrize("backend", BACKENDS.values(), ids=BACKENDS)
@@ -268,3 +313,10 @@ def test_a_page_table_too_large_for_a_tpu_is_refused_with_advice():
     *args, layout = bench.step(IDLE, np.zeros((256, 2048)), bench.pool, 1, [np.zeros((1, 1, n, 64)) for n in (9, 3, 3)])
     with pytest.raises(InvalidOption, match=r"page_size=16 .* lower max_num_seqs"):
         bench.attend(*args, layout)
+
+
+def test_pages_that_split_a_tpus_registers_are_refused_with_advice():
+    bench = Bench(tpu, Case(heads(8, 1, 64, sinks=True), page_size=16, fp8_cache=True))
+    args = bench.step(IDLE, np.zeros((5, 5)), bench.pool, 1, [np.zeros((1, 1, n, 64)) for n in (8, 1, 1)])
+    with pytest.raises(InvalidOption, match=r"page_size=16 .* a multiple of 32"):
+        jit(partial(tpu.attend, spec=bench.case.spec, sinks=bench.sinks, hardware=Hardware("tpu"))).trace(*args)

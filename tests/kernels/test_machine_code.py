@@ -1,5 +1,6 @@
 """What the GPU kernels compile to, read from their machine code. Nothing here runs or is timed."""
 
+from dataclasses import replace
 from functools import cache, partial
 from importlib.util import find_spec
 
@@ -128,6 +129,28 @@ def test_a_layer_takes_few_launches(model, tokens):
 def test_kernels_of_other_models_are_as_sound(card, name):
     assert_sound(alone(card, name), card)
     assert_fills(alone(card, name), card)
+
+
+def test_a_block_of_hopper_takes_64_heads_of_a_latent():
+    [launch] = alone("h100", "latent_prefill").named("paged_attention")
+    assert launch.blocks == 2048 * 128 // 64
+
+
+@pytest.mark.parametrize(
+    "program",
+    [experts(2048, 16, 7168, 2048, form="fp8_in_blocks"), experts(2048, 128, 2880, 2880, bias=True, form="mxfp4")],
+    ids=["deepseek", "gpt_oss"],
+)
+def test_a_long_prefill_unpacks_no_stack_of_experts_and_copies_none(program):
+    compiled = sass.Program.compile(lower("h100", program))
+    assert_sound(compiled, "h100")
+    assert copies_of(Executable.of(compiled.compiled), "weights") == []
+
+
+def test_one_token_transposes_no_map_of_latent_attention():
+    config = replace(machine_code.two_layers("deepseek-v3"), layers=1, experts=None, quantization=None)
+    executable = Executable.of(machine_code.compile_forward(config, "h100", 1).compiled)
+    assert copies_of(executable, "params['layers'][0]['attention']") == []
 
 
 def test_an_fp8_cache_needs_no_card_that_can_convert_it():

@@ -15,6 +15,7 @@ from jaxinfer.kernels.hardware import Hardware
 
 CPU = SimpleNamespace(platform="cpu", device_kind="cpu")
 H100 = SimpleNamespace(platform="gpu", device_kind="NVIDIA H100", compute_capability="9.0", core_count=132)
+H200 = SimpleNamespace(platform="gpu", device_kind="NVIDIA H200", compute_capability="9.0", core_count=132)
 T4 = SimpleNamespace(platform="gpu", device_kind="Tesla T4", compute_capability="7.5")
 AMD = SimpleNamespace(platform="gpu", device_kind="AMD Instinct MI300X", compute_capability="gfx942")
 V2, V3, V4 = (SimpleNamespace(platform="tpu", device_kind=f"TPU v{version}") for version in (2, 3, 4))
@@ -22,7 +23,7 @@ V2, V3, V4 = (SimpleNamespace(platform="tpu", device_kind=f"TPU v{version}") for
 
 @pytest.mark.parametrize(
     ("wanted", "device", "backend"),
-    [("auto", CPU, "xla"), ("auto", H100, "gpu"), ("auto", V4, "tpu"), ("xla", H100, "xla"), ("tpu", CPU, "tpu")],
+    [("auto", CPU, "xla"), ("auto", H200, "gpu"), ("auto", V4, "tpu"), ("xla", H100, "xla"), ("tpu", CPU, "tpu")],
 )
 def test_the_back_end_follows_the_option_and_then_the_device(wanted, device, backend):
     kernels = Kernels.select(wanted, device, "bfloat16")

@@ -1,4 +1,4 @@
-"""What the GPU kernels read, counted load by load under the interpreter."""
+"""What the GPU kernels and our TPU attention read, counted load by load under the interpreter."""
 
 from collections import Counter
 from functools import partial
@@ -7,16 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 
 from jaxinfer.kernels import triton
 from jaxinfer.kernels.attention import gpu as attention
+from jaxinfer.kernels.attention import tpu
+from jaxinfer.kernels.attention.fp8 import FP8
 from jaxinfer.kernels.attention.layout import AttentionSpec, Layout
 from jaxinfer.kernels.experts import gpu as experts
 from jaxinfer.kernels.experts.weights import ExpertWeights
 from jaxinfer.layers.activation import Glu
-from tests.kernels.interpreters import jit, stand_in
+from tests.kernels.interpreters import as_hopper, jit, stand_in
 
 CARD = stand_in(attention, cores=8)
+HOPPER = as_hopper(CARD)
 
 
 @pytest.fixture
@@ -47,6 +51,21 @@ def test_decode_reads_each_key_and_value_in_view_once_for_all_heads_that_share_i
     assert read(attend, q, k, k, pool, Layout(*map(np.int32, layout)))[pool.shape] == keys * 2 * 2 * 32
 
 
+@pytest.mark.parametrize(
+    ("card", "heads", "cache", "times"),
+    [(HOPPER, 128, jnp.bfloat16, 2), (HOPPER, 128, FP8, 4), (CARD, 32, jnp.bfloat16, 1)],
+    ids=["hopper", "hopper-fp8", "workstation"],
+)
+def test_a_latent_is_read_once_as_key_and_value_for_as_many_heads_as_registers_hold(read, card, heads, cache, times):
+    spec = AttentionSpec(heads, 1, 576, 1.0, latent_dim=512)
+    like = attention.pool_shape(spec, 9, 16, cache)
+    pool, q = np.zeros(like.shape, like.dtype), np.zeros((2, heads, 576), jnp.bfloat16)
+    layout = [49, 16], [0, 0], [0, 1, 2], [50, 17], np.arange(1, 9).reshape(2, 4), [2]
+    attend = partial(attention.attend, spec=spec, sinks=None, hardware=card)
+    counts = read(attend, q, None, None, pool, Layout(*map(np.int32, layout)))
+    assert counts[pool.shape] == times * (50 + 17) * pool.shape[-1]
+
+
 @pytest.mark.parametrize(("common", "keys"), [(0, 4 * 170), (10, 160 + 4 * 10)], ids=["apart", "shared"])
 def test_sequences_whose_queries_fit_one_tile_read_their_common_pages_once(read, common, keys):
     spec, pages = AttentionSpec(8, 2, 32, 1.0), np.arange(1, 45).reshape(4, 11)
@@ -63,3 +82,30 @@ def test_only_the_chosen_experts_are_read_and_each_once(read, chosen):
     run = partial(experts.experts, activation=Glu("silu"), hardware=CARD)
     counts = read(run, np.zeros((len(chosen), 600)), chosen, np.ones(chosen.shape), weights)
     assert [counts[stack.shape] for stack in weights[:2]] == [2 * stack[0].size for stack in weights[:2]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("spec", "in_view"),
+    [
+        (AttentionSpec(128, 1, 576, 1.0, latent_dim=512), [*range(1, 11), 11, 12, 21]),
+        (AttentionSpec(16, 2, 64, 1.0, window=100, sinks=True), [8, 9, 10, 11, 12, 21]),
+    ],
+    ids=["latent", "window"],
+)
+def test_a_tpu_copies_each_page_in_view_once_for_all_heads_and_drafts(monkeypatch, spec, in_view):
+    copied, make_copy = [], pltpu.make_async_copy
+
+    def recorded(page, place, semaphore):
+        jax.debug.callback(lambda number: copied.append(int(number)), page[...][0, 0].astype(jnp.float32))
+        return make_copy(page, place, semaphore)
+
+    monkeypatch.setattr(pltpu, "make_async_copy", recorded)
+    like = tpu.pool_shape(spec, 31, 64, jnp.bfloat16)
+    pool = np.broadcast_to(np.arange(31)[:, None, None], like.shape).astype(like.dtype)  # a page holds its number
+    layout = [599, 62, 63, 64, 5], [0] * 5, [0, 1, 4, 5], [600, 65, 6], np.arange(1, 31).reshape(3, 10), [3]
+    q, sinks = np.zeros((5, spec.heads, spec.head_dim), jnp.bfloat16), np.zeros(spec.heads) if spec.sinks else None
+    attend = partial(tpu.attend, spec=spec, sinks=sinks, hardware=stand_in(tpu))
+    jax.block_until_ready(jit(attend)(q, None, None, pool, Layout(*map(np.int32, layout))))
+    jax.effects_barrier()
+    assert Counter(copied) == dict.fromkeys(in_view, 2)  # each copy is named to start it, and again to wait for it

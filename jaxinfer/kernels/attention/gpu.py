@@ -155,8 +155,8 @@ def _blocking(spec: AttentionSpec, tokens: int, dtype: DTypeLike, fp8_cache: boo
     # and at 64 rows the tensor cores still outrun memory, so decode loses little in a mixed step.
     wanted = group if tokens <= 64 else max(group, 64 if tokens <= 512 else 128)
     on_tensor_cores = itemsize == 2  # products in float32 hold both operands in registers, so their tiles are small
-    # Hopper has room for twice the sums of a latent, half of its registers, unless it must also decode fp8.
-    roomy = spec.latent_dim and triton.has_warp_groups(hardware) and not fp8_cache
+    # Hopper has room for twice the sums of DeepSeek's latent, in half of its registers, unless it must decode fp8.
+    roomy = spec.latent_dim == 512 and triton.has_warp_groups(hardware) and not fp8_cache
     most_sums = 2 * MOST_SUMS if roomy else MOST_SUMS
     rows = triton.side(wanted, most=most_sums // width if on_tensor_cores else triton.MIN_SIDE)
 
