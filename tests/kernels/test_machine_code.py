@@ -148,7 +148,7 @@ def test_a_long_prefill_unpacks_no_stack_of_experts_and_copies_none(program):
 
 
 def test_one_token_transposes_no_map_of_latent_attention():
-    config = replace(machine_code.two_layers("deepseek-v3"), layers=1, experts=None, quantization=None)
+    config = replace(machine_code.two_layers("deepseek-v3"), layers=1, experts=None, scheme=None)
     executable = Executable.of(machine_code.compile_forward(config, "h100", 1).compiled)
     assert copies_of(executable, "params['layers'][0]['attention']") == []
 

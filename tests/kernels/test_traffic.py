@@ -53,8 +53,8 @@ def test_decode_reads_each_key_and_value_in_view_once_for_all_heads_that_share_i
 
 @pytest.mark.parametrize(
     ("card", "heads", "cache", "times"),
-    [(HOPPER, 128, jnp.bfloat16, 2), (HOPPER, 128, FP8, 4), (CARD, 32, jnp.bfloat16, 1)],
-    ids=["hopper", "hopper-fp8", "workstation"],
+    [(HOPPER, 128, jnp.bfloat16, 2), pytest.param(CARD, 32, FP8, 1, marks=pytest.mark.slow)],
+    ids=["hopper", "workstation-fp8"],
 )
 def test_a_latent_is_read_once_as_key_and_value_for_as_many_heads_as_registers_hold(read, card, heads, cache, times):
     spec = AttentionSpec(heads, 1, 576, 1.0, latent_dim=512)

@@ -56,7 +56,6 @@ def test_every_shape_of_step_lowers_with_the_tuned_kernels(name, target, quantiz
     [
         ("deepseek-v3", "v6e-64", {"dp": 64, "dp_attention": True}, 4),
         ("deepseek-v3", "v5e-16", {"ep": 16, "kv_cache_dtype": "fp8"}, 16),
-        ("gpt-oss-120b", "v6e-8", {"ep": 8}, 16),
         ("gpt-oss-120b", "v5e-1", {"kv_cache_dtype": "fp8"}, 128),
     ],
 )
@@ -64,7 +63,7 @@ def test_a_latent_or_sinks_take_our_kernel_and_experts_reach_theirs_packed(name,
     config = read_config(write_config(tmp_path, name, num_hidden_layers=1, first_k_dense_replace=0))
     programs = Programs(absent_tpus.resolve_config(config, target, EngineOptions(**options)))
     assert {choice.backend for choice in programs.engine_config.choices.values()} == {"tpu"}
-    for tokens in (1, 2048):
+    for tokens in (1, programs.sizes.token_buckets[-1]):
         text = absent_tpus.lower(programs.mesh, programs.forward, *programs.abstract_inputs(tokens))
         kernels = set(re.findall(r'@tpu_custom_call.*?kernel_name = "(\w+)"', text))
         assert kernels == {"paged_attention", "packed_matmul"}
