@@ -69,4 +69,4 @@ def test_a_latent_or_sinks_take_our_kernel_and_experts_reach_theirs_packed(name,
         assert kernels == {"paged_attention", "packed_matmul"}
         stack_of_codes = rf"tensor<{experts}x\d{{4}}x\d{{4}}xi8>"
         readers = re.findall(rf"= stablehlo\.(\w+(?: @\w+)?).*{stack_of_codes}", text)
-        assert set(readers) == {"custom_call @tpu_custom_call"}
+        assert set(readers) - {"while"} == {"custom_call @tpu_custom_call"}  # a loop only hands them on
