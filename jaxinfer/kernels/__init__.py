@@ -155,6 +155,7 @@ class Kernels:
         gates: Float[Array, "tokens k"],
         weights: ExpertWeights,
         activation: Activation,
+        spread: int = 1,
     ) -> Float[Array, "tokens hidden"]:
         backend = BACKENDS[self.choice("experts").backend].experts
-        return backend.experts(x, chosen, gates, weights, activation, self.hardware)
+        return backend.experts(x, chosen, gates, weights, activation, self.hardware, spread)

@@ -70,8 +70,12 @@ class ExpertsBackend(Protocol):
         weights: ExpertWeights,
         activation: Activation,
         hardware: Hardware,
+        spread: int = 1,
     ) -> Float[Array, "tokens hidden"]:
-        """Sum the gated outputs of the chosen experts. A number that is no local expert's costs and adds nothing."""
+        """Sum the gated outputs of the chosen experts. A number that is no local expert's costs and adds nothing.
+
+        The choices fall on `spread` times as many experts as are here, so each can expect that many fewer rows.
+        """
 
 
 class RoutingBackend(Protocol):

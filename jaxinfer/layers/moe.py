@@ -1,5 +1,7 @@
 """A mixture of experts. Every device routes its rank's tokens, and computes only what falls to its own experts."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -89,11 +91,12 @@ class Experts(nnx.Module):
         chosen = routing.chosen
         biases = (None if bias is None else bias[...] for bias in (self.gate_up_bias, self.down_bias))
         weights = ExpertWeights(self.gate_up.get_value(), self.down.get_value(), *biases)
+        experts = partial(self.kernels.experts, weights=weights, activation=self.gate, spread=self.shards.expert_groups)
         if not self.gates_scale_input:
-            return self.kernels.experts(x, chosen, routing.gates, weights, self.gate)
+            return experts(x, chosen, routing.gates)
         # Each of a token's choices has an input of its own, and so goes through as a token of its own.
         inputs = (x[:, None] * routing.gates[:, :, None]).astype(x.dtype).reshape(chosen.size, -1)
-        y = self.kernels.experts(inputs, chosen.reshape(-1, 1), jnp.ones((chosen.size, 1)), weights, self.gate)
+        y = experts(inputs, chosen.reshape(-1, 1), jnp.ones((chosen.size, 1)))
         return y.reshape(*chosen.shape, -1).sum(axis=1)
 
 

@@ -28,9 +28,10 @@ def experts(
     weights: ExpertWeights,
     activation: Activation,
     hardware: Hardware,
+    spread: int = 1,
 ) -> Float[Array, "tokens hidden"]:
     count = weights.down.shape[0]
-    groups = _group_by_expert(chosen, weights.gate_up, x.dtype, hardware)
+    groups = _group_by_expert(chosen, weights.gate_up, spread, x.dtype, hardware)
 
     def matmul(x: Array, weight: Array | Packed, bias: Array | None, activation: Activation | None) -> Array:
         if isinstance(weight, Packed) and weight.order is not None:  # each expert wants its inputs in its own order
@@ -48,10 +49,10 @@ def experts(
 
 
 def _group_by_expert(
-    chosen: Int[Array, "tokens k"], weight: Array | Packed, dtype: DTypeLike, hardware: Hardware
+    chosen: Int[Array, "tokens k"], weight: Array | Packed, spread: int, dtype: DTypeLike, hardware: Hardware
 ) -> Groups:
     tokens, assignments, count = len(chosen), chosen.size, weight.shape[0]
-    expected = pl.cdiv(3 * assignments, 2 * count)  # with room for an uneven load
+    expected = pl.cdiv(3 * assignments, 2 * count * spread)  # with room for an uneven load
     height = tile_height(weight, tokens, expected, dtype, hardware)
     if tokens == 1:  # one token's experts all differ, so each is a tile, and sorting would only add launches
         return Groups(assignments, height, group=chosen[0])

@@ -20,6 +20,7 @@ def experts(
     weights: ExpertWeights,
     activation: Activation,
     hardware: Hardware,
+    spread: int = 1,
 ) -> Float[Array, "tokens hidden"]:
     count, height = weights.down.shape[0], tile_height(chosen.size)
     order, starts = sort_by_expert(chosen, count)

@@ -40,6 +40,7 @@ def experts(
     weights: ExpertWeights,
     activation: Activation,
     hardware: Hardware,
+    spread: int = 1,
 ) -> Float[Array, "tokens hidden"]:
     tokens, k = chosen.shape
     count = jax.tree.leaves(weights)[0].shape[0]
@@ -84,7 +85,7 @@ def experts(
         return carry[1]
 
     out = jnp.zeros((tokens + 1, x.shape[1]), jnp.float32)
-    passes = _pass_sizes(tokens, tokens * k / count, form)
+    passes = _pass_sizes(tokens, tokens * k / (count * spread), form)
     widened = sizes > (form.most_in_passes if passes else 0)
     if tokens > form.most_in_passes:
         out = for_each(widened, many_rows, out)

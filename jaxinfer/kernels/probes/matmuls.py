@@ -86,7 +86,7 @@ class ExpertsProbe(Probe):
         return (), ExpertInputs(x, chosen, gates, ExpertWeights(gate_up, down, *biases))
 
     def run(self, kernels: Kernels, state: Any, inputs: ExpertInputs) -> tuple[Array, Any]:
-        return kernels.experts(*inputs, self.activation), state
+        return kernels.experts(*inputs, self.activation, self.count // inputs.weights.down.shape[0]), state
 
     def reference(self, inputs: ExpertInputs, token: Array) -> Array:
         def output_of(expert: Array) -> Array:
