@@ -27,13 +27,14 @@ def config(tmp_path):
     [(1, {"all_gather": 1, "reduce_scatter": 1}), (2048, {"all_gather": 1, "ragged_all_to_all": 2})],
 )
 def test_a_tpu_gathers_a_small_steps_tokens_and_sends_a_large_steps(config, tokens, expected):
-    programs = Programs(absent_tpus.resolve_config(config, "v6e-64", EngineOptions(dp=16, ep=4, dp_attention=True)))
+    options = EngineOptions(dp=16, ep=4, dp_attention=True, max_step_tokens=2048)
+    programs = Programs(absent_tpus.resolve_config(config, "v6e-64", options))
     text = absent_tpus.lower(programs.mesh, programs.forward, *programs.abstract_inputs(tokens))
     assert Counter(re.findall(r"(?:stablehlo\.|@)(all_gather|reduce_scatter|ragged_all_to_all)\b", text)) == expected
 
 
 def test_the_gpus_of_one_host_send_a_large_steps_tokens_and_copy_no_experts(config):
-    options = EngineOptions(dp=8, ep=1, dp_attention=True, kv_cache_tokens=2**16)
+    options = EngineOptions(dp=8, ep=1, dp_attention=True, kv_cache_tokens=2**16, max_step_tokens=2048)
     programs = Programs(planner.resolve_config(config, targets.parse("h100x8"), options))
     with jax.sharding.use_abstract_mesh(programs.mesh.abstract_mesh):
         executable = Executable.of(programs.forward.lower(*programs.abstract_inputs(2048)).compile())
