@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxinfer.llm import LLM
+    from jaxinfer.models.trainable import load_model
     from jaxinfer.sampling import SamplingParams
 
-__all__ = ["LLM", "SamplingParams"]
+__all__ = ["LLM", "SamplingParams", "load_model"]
 
-_HOMES = {"LLM": "jaxinfer.llm", "SamplingParams": "jaxinfer.sampling"}
+_HOMES = {"LLM": "jaxinfer.llm", "SamplingParams": "jaxinfer.sampling", "load_model": "jaxinfer.models.trainable"}
 
 
 def __getattr__(name: str) -> Any:

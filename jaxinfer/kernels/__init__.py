@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +41,7 @@ class Kernels:
     name: str = "xla"  # of the back end
     rejected: Mapping[str, str] = field(default_factory=dict, hash=False)  # operations left to XLA, and why
     fp8_cache: bool = False
+    takes_codes: ClassVar[bool] = True  # otherwise quantised weights are read as floats
 
     @classmethod
     def select(cls, wanted: str, device: Any, dtype: DTypeLike) -> "Kernels":

@@ -73,7 +73,7 @@ class Scope:
 
     def param(self, tensor: Tensor, role: Role, spec: PartitionSpec = REPLICATED) -> nnx.Param:
         """A large weight, held in the engine's type or, if it is quantised, as a `Packed` of lazy parts."""
-        if role != "other" and (packed := self._packed(tensor, role, spec)):
+        if role != "other" and self.kernels.takes_codes and (packed := self._packed(tensor, role, spec)):
             return nnx.Param(packed)
         return nnx.Param(self._lazy(tensor, np.dtype(self.kernels.dtype), spec, role))
 

@@ -2,7 +2,7 @@
 
 With ml_dtypes too, and for `pooling` sentence-transformers 6.3, from the repository's root:
 
-python -m tests.reference.make_references [tiny] [quantized] [pickles] [real] [text] [pooling] [vision]
+python -m tests.reference.make_references [tiny] [quantized] [pickles] [real] [text] [pooling] [vision] [gradients]
 
 `tiny:NAME,NAME` makes only those tiny checkpoints, and likewise `vision:NAME`.
 """
@@ -18,8 +18,8 @@ import transformers
 from safetensors.numpy import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, CLIPVisionConfig, CLIPVisionModel
 
+from tests.reference import gradients, make_vision, pooling, real, tiny, tiny_quantized
 from tests.reference import make_quantized as oracles
-from tests.reference import make_vision, pooling, real, tiny, tiny_quantized
 from tests.reference.tiny_configs import CONFIGS, TOWER
 from tests.text import references as text
 
@@ -258,6 +258,7 @@ if __name__ == "__main__":
         "text": text.make,
         "pooling": pooling.make,
         "vision": make_vision.make,
+        "gradients": lambda: gradients.make(load_tiny),
     }
     with torch.no_grad():
         for argument in sys.argv[1:] or parts:
