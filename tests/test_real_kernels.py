@@ -28,6 +28,7 @@ def test_llm_gives_the_greedy_tokens_of_transformers(kernels):
         assert_matches(case, result.token_ids, [each.logprob for each in result.logprobs])
 
 
+@pytest.mark.exhaustive
 def test_serve_gives_the_greedy_tokens_of_transformers(kernels, tmp_path):
     flags = [part for name, value in SIZES.items() for part in (f"--{name.replace('_', '-')}", value)]
     case = CASES[0]

@@ -88,9 +88,7 @@ def load_model(model: str | PathLike[str], dtype: DTypeLike = "float32", *, revi
     folder = resolve(model, revision=revision)
     config = read_config(folder)
     if not config.generates:
-        raise InvalidOption(
-            f"{model} has no language-model head to give logits; LLM can embed or score with it"
-        )
+        raise InvalidOption(f"{model} has no language-model head to give logits; LLM can embed or score with it")
     weights = open_weights(folder, config)
     decoder = plain_decoder(config, weights, name)
     log_notices(config, weights)

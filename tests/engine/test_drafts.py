@@ -100,7 +100,11 @@ def test_drafts_change_no_token_and_save_steps(plain):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{"dp": 2, "tp": 2}, {"kernels": "gpu"}, {"kernels": "tpu"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"dp": 2, "tp": 2}, *(pytest.param({"kernels": name}, marks=pytest.mark.exhaustive) for name in ("gpu", "tpu"))],
+    ids=str,
+)
 def test_drafts_work_on_a_mesh_and_with_the_tuned_kernels_and_compile_nothing_after_warm_up(plain, options):
     with drafting(plain, **options) as engine:
         engine.warm_up()

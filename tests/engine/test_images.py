@@ -18,6 +18,7 @@ from tests.engine.driver import compilations, greedy, run, tokens
 from tests.models.test_seeing import assert_answers, assert_reads, choices, load
 from tests.reference import vision
 from tests.text.references import picture
+from tests.tiers import tiers
 
 slow = pytest.mark.slow
 
@@ -85,8 +86,7 @@ def test_an_answer_does_not_depend_on_neighbours_the_prefix_cache_preemption_or_
             np.testing.assert_allclose(logprobs(updates), logprobs(alone[number]), atol=1e-4)
 
 
-@slow
-@pytest.mark.parametrize("kernels", ["gpu", "tpu"])
+@pytest.mark.parametrize("kernels", tiers(["gpu", "tpu"], slow=["gpu"]))
 def test_gemmas_images_are_right_with_the_tuned_kernels(kernels):
     with load(vision.checkpoint("gemma3"), kernels=kernels, max_step_tokens=64) as pipeline:
         assert pipeline.engine.engine_config.choices["attention"].backend == kernels
@@ -104,7 +104,7 @@ def test_a_cached_prefix_may_end_inside_an_image_whose_tokens_see_each_other():
 
 
 @slow
-@pytest.mark.parametrize(("name", "step"), [("qwen3_vl", 8), ("gemma3", 9)])
+@pytest.mark.parametrize(("name", "step"), [("qwen3_vl", 8), pytest.param("gemma3", 9, marks=pytest.mark.exhaustive)])
 def test_no_picture_compiles_anything_after_warm_up(name, step):
     with load(vision.checkpoint(name), max_step_tokens=step) as pipeline:
         warmup.Compilation.of(pipeline.engine._runner.programs).start().wait(progress=False)

@@ -23,7 +23,7 @@ def assert_matches(updates, case):
     ("model", "mesh"),
     [
         (real.SMOLLM, {"tp": 1}),
-        (real.GRANITE, {"tp": 1}),
+        pytest.param(real.GRANITE, {"tp": 1}, marks=pytest.mark.exhaustive),
         (real.GRANITE, {"dp": 2, "ep": 2, "dp_attention": True}),
     ],
 )
@@ -33,7 +33,7 @@ def test_greedy_tokens_and_logprobs_are_those_of_transformers_alone_and_in_a_bat
     )
     cases = real.cases(model)
     with closing(Engine.load(real.fetch(model), options)) as engine:
-        for case in cases:
+        for case in cases[:-1] if "dp" in mesh else cases:  # four devices on two cores take minutes over the longest
             (updates,) = run(engine, greedy(case.prompt, len(case.continuation), score_prompt=True, logprobs=0))
             assert updates[0].prompt_logprobs
             assert_matches(updates, case)

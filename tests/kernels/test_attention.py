@@ -16,6 +16,7 @@ from jaxinfer.kernels.attention import fp8, gpu, tpu, tpu_kernel, tpu_ragged, tp
 from jaxinfer.kernels.attention.layout import AttentionSpec, Layout
 from jaxinfer.kernels.hardware import Hardware
 from tests.kernels.interpreters import as_hopper, jit, stand_in
+from tests.tiers import tier
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 BACKENDS = {"xla": xla, "gpu": gpu, "tpu": tpu}
@@ -69,27 +70,24 @@ CASES = {
     "shared_prefix": Case(heads(16, 2, 32, sinks=True), SHARING, 72, page_size=16, cores=64, shared=(0, 608, 560, 48)),
 }
 CASES |= {f"fp8_{name}": replace(CASES[name], fp8_cache=True) for name in ("size_64_window", "latent")}
-SLOW_CASES = (
-    {
-        f"fp8_{name}": replace(CASES[name], fp8_cache=True)
-        for name in ("mixed_then_decode_then_idle", "size_80_no_sharing", "size_256_one_token", "sinks_and_window")
-    }
-    | {
-        "fp8_one_kv_head": Case(heads(3, 1, 32), (DECODE,), 8, "bfloat16", 16, fp8_cache=True),
-        "fp8_four_heads_of_256": Case(heads(8, 4, 256), dtype="bfloat16", fp8_cache=True),
-        "narrow_heads_in_spare_wide_ones": Case(heads(8, 4, 128, window=20, pool_heads=(3, 256)), dtype="bfloat16"),
-        "small_pages_window": Case(heads(2, 1, 32, window=16), (*Case.steps, DECODE), page_size=8),
-        "shared_prefix_wide_group": Case(heads(18, 2, 32), SHARING, 72, page_size=16, shared=(0, 608, 560, 48)),
-        "deepseek": Case(heads(16, 1, 576, latent_dim=512), DRAFTS, 80, "bfloat16", 64, 2, hopper=True, longest=128),
-        "gpt_oss_one_head": Case(heads(8, 1, 64, window=128, sinks=True), LONG, 160, "bfloat16", 64, fp8_cache=True),
-        "long_prefill": Case(heads(3, 1, 32), (((70, 1), (30, 400), (0, 113)),), tokens=520, page_size=256),
-    }
-    | {
-        f"{count}_over_{kv_heads}_size_{size}_{dtype}": Case(heads(count, kv_heads, size), dtype=dtype)
-        for count, kv_heads, size in [(32, 8, 128), (16, 16, 80), (12, 12, 128), (10, 5, 64), (4, 2, 256), (32, 1, 64)]
-        for dtype in TOLERANCE
-    }
-)
+SLOW_CASES = {
+    f"fp8_{name}": replace(CASES[name], fp8_cache=True)
+    for name in ("mixed_then_decode_then_idle", "size_80_no_sharing", "size_256_one_token", "sinks_and_window")
+} | {
+    "fp8_one_kv_head": Case(heads(3, 1, 32), (DECODE,), 8, "bfloat16", 16, fp8_cache=True),
+    "fp8_four_heads_of_256": Case(heads(8, 4, 256), dtype="bfloat16", fp8_cache=True),
+    "narrow_heads_in_spare_wide_ones": Case(heads(8, 4, 128, window=20, pool_heads=(3, 256)), dtype="bfloat16"),
+    "small_pages_window": Case(heads(2, 1, 32, window=16), (*Case.steps, DECODE), page_size=8),
+    "shared_prefix_wide_group": Case(heads(18, 2, 32), SHARING, 72, page_size=16, shared=(0, 608, 560, 48)),
+    "deepseek": Case(heads(16, 1, 576, latent_dim=512), DRAFTS, 80, "bfloat16", 64, 2, hopper=True, longest=128),
+    "gpt_oss_one_head": Case(heads(8, 1, 64, window=128, sinks=True), LONG, 160, "bfloat16", 64, fp8_cache=True),
+    "long_prefill": Case(heads(3, 1, 32), (((70, 1), (30, 400), (0, 113)),), tokens=520, page_size=256),
+}
+HEAD_SHAPES = {
+    f"{count}_over_{kv_heads}_size_{size}_{dtype}": Case(heads(count, kv_heads, size), dtype=dtype)
+    for count, kv_heads, size in [(32, 8, 128), (16, 16, 80), (12, 12, 128), (10, 5, 64), (4, 2, 256), (32, 1, 64)]
+    for dtype in TOLERANCE
+}
 
 
 def naive(q, keys, values, position, spec, sinks):
@@ -172,16 +170,19 @@ class Bench:
         np.testing.assert_allclose(out[: len(expected)], expected, atol=TOLERANCE[self.case.dtype], rtol=0)
 
 
-def supported(cases, *marks):
+QUICK = ("mixed_then_decode_then_idle", "size_64_window", "sinks_and_window", "fp8_latent", "shared_prefix")
+
+
+def supported(cases):
     return [
-        pytest.param(backend, case, id=f"{backend_name}-{name}", marks=marks)
+        pytest.param(backend, case, id=f"{backend_name}-{name}", marks=tier(name, QUICK, slow=CASES | SLOW_CASES))
         for backend_name, backend in BACKENDS.items()
         for name, case in cases.items()
         if backend.unsupported(case.spec, jnp.dtype(case.dtype)) is None
     ]
 
 
-@pytest.mark.parametrize(("backend", "case"), supported(CASES) + supported(SLOW_CASES, pytest.mark.slow))
+@pytest.mark.parametrize(("backend", "case"), supported(CASES | SLOW_CASES | HEAD_SHAPES))
 def test_equals_a_naive_loop_whatever_the_stale_memory_holds(backend, case):
     bench = Bench(backend, case)
     for chunks in case.steps:

@@ -38,7 +38,7 @@ def tile_randomly(monkeypatch, tests, seed):
     monkeypatch.setattr(tests, "stand_in", lambda *_: card(RandomTable(seed=seed)))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(test_attention.CASES)))
 def test_paged_attention(monkeypatch, seed, name):
     tile_randomly(monkeypatch, test_attention, seed)

@@ -202,6 +202,7 @@ def test_damaged_tensor_is_named_and_not_read_as_zeros(damage, copy):
 
 
 @pytest.mark.real
+@pytest.mark.exhaustive
 def test_granite_converted_gives_the_tokens_of_transformers_on_another_mesh(tmp_path):
     convert(real.GRANITE, tmp_path / "out")
     case = real.cases(real.GRANITE)[0]

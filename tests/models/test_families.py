@@ -8,18 +8,20 @@ from jaxinfer.models.convert import convert
 from tests.models.engines import TOLERANCE, assert_matches, load, score
 from tests.reference import tiny
 from tests.reference.tiny_configs import VARIANTS
+from tests.tiers import tier, tiers
 
-# Between them, these have every kind of layer and of padding. The other families are sharded in the slow tests.
+QUICK = ("llama", "granitemoe", "qwen3_moe", "gemma3", "deepseek_v3", "gpt_oss")
+# Between them, these have every kind of layer and of padding.
 SHARDED = ("llama_tied", "granite", "xverse_moe", "olmoe", "deepseek_v3", "gpt_oss")
-QUICK_VARIANTS = ("gemma4_moe", "glm4_moe", "llama4", "olmo3", "phi3", "phi3_long")
+QUICK_VARIANTS = ("gemma4_moe", "llama4", "phi3_long")
 
 
 def meshes():
     for name in tiny.MAIN_NAMES:
-        yield pytest.param(name, 1, 1)
-        yield pytest.param(name, 2, 2, marks=() if name in SHARDED else pytest.mark.slow)
+        yield pytest.param(name, 1, 1, marks=tier(name, QUICK, slow=tiny.MAIN_NAMES))
+        yield pytest.param(name, 2, 2, marks=tier(name, ["llama_tied"], slow=SHARDED))
     for name, ep, tp in [("llama_tied", 1, 2), ("olmoe", 1, 3), ("gpt_oss", 4, 1), ("gpt_oss", 1, 4)]:
-        yield pytest.param(name, ep, tp, marks=pytest.mark.slow)
+        yield pytest.param(name, ep, tp, marks=tier(name, slow=["olmoe"]))
 
 
 @pytest.mark.parametrize(("name", "ep", "tp"), list(meshes()))
@@ -33,15 +35,12 @@ def assert_logits(folder, name, **options):
         np.testing.assert_allclose(engine.logits(expected.prompt), expected.logits, atol=TOLERANCE, rtol=0)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in QUICK_VARIANTS else pytest.mark.slow) for name in VARIANTS]
-)
+@pytest.mark.parametrize("name", tiers(VARIANTS, QUICK_VARIANTS, slow=VARIANTS))
 def test_variant_matches_transformers_in_many_chunks(name):
     assert_logits(tiny.checkpoint(name), name)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [*VARIANTS, "gemma4"])
+@pytest.mark.parametrize("name", tiers([*VARIANTS, "gemma4"], slow=["gemma4", "phi3"]))
 def test_converted_family_matches_transformers_in_one_chunk_on_two_devices(name, tmp_path):
     convert(tiny.checkpoint(name), tmp_path / "out")
     assert_logits(tmp_path / "out", name, tp=2, step=64)

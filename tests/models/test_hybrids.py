@@ -23,6 +23,7 @@ from tests.models.params import assert_same_params
 from tests.models.test_families import assert_logits
 from tests.reference import tiny
 from tests.reference.tiny_configs import CONFIGS
+from tests.tiers import tiers
 
 SLOW = pytest.mark.slow
 
@@ -41,8 +42,7 @@ def test_hybrid_matches_transformers_in_many_chunks(name, options):
     assert_logits(tiny.checkpoint(name), name, prefix_cache=False, **options)
 
 
-@SLOW
-@pytest.mark.parametrize("name", ["qwen3_next", "qwen3_5", "granite4", "granite4_dense"])
+@pytest.mark.parametrize("name", tiers(["qwen3_next", "qwen3_5", "granite4", "granite4_dense"], slow=["qwen3_5"]))
 def test_converted_hybrid_matches_transformers_in_one_chunk_on_two_devices(name, tmp_path):
     convert(tiny.checkpoint(name), tmp_path / "out")
     assert_logits(tmp_path / "out", name, tp=2, step=64, prefix_cache=False)

@@ -23,8 +23,10 @@ from tests.models.engines import assert_matches, load, score
 from tests.models.params import assert_same_params, build, lazy_params
 from tests.reference import real, tiny
 from tests.reference.tiny_quantized import CASES, checkpoint, checksum, tensors, words
+from tests.tiers import tier
 
-SHARDED = ("gptq", "int8")  # the others are sharded in the slow tests
+QUICK = ("fp8_block", "mxfp4", "int8")
+SHARDED = ("gptq", "int4")  # in CI; the others run whole
 
 
 def floats(name):
@@ -47,9 +49,8 @@ def test_every_weight_is_bit_for_bit_what_the_formats_own_library_gives(name):
 
 def runs():
     for name in CASES:
-        default = (2, 2) if name in SHARDED else (1, 1)
-        for mesh in ((1, 1), (2, 2)):
-            yield pytest.param(name, *mesh, marks=() if mesh == default else pytest.mark.slow)
+        yield pytest.param(name, 1, 1, marks=tier(name, QUICK, slow=CASES.keys() - SHARDED))
+        yield pytest.param(name, 2, 2, marks=tier(name, slow=SHARDED))
 
 
 @pytest.mark.parametrize(("name", "ep", "tp"), list(runs()))

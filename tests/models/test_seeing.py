@@ -23,6 +23,7 @@ from tests.engine.driver import run, tokens
 from tests.models.engines import TOLERANCE
 from tests.models.params import assert_same_params
 from tests.reference import tiny, vision
+from tests.tiers import tiers
 
 GREEDY = SamplingParams(temperature=0, max_tokens=vision.NEW_TOKENS, logprobs=0)
 slow = pytest.mark.slow
@@ -61,8 +62,7 @@ def test_family_matches_transformers_in_many_chunks(name):
             assert_answers(name, *run(pipeline.engine, request))
 
 
-@slow
-@pytest.mark.parametrize("name", vision.CASES)
+@pytest.mark.parametrize("name", tiers(vision.CASES, slow=["qwen3_vl"]))
 def test_family_matches_transformers_in_one_chunk_on_two_devices(name):
     with load(vision.checkpoint(name), tp=2, max_step_tokens=128) as pipeline:
         assert_reads(name, pipeline)
@@ -75,8 +75,7 @@ def test_a_config_reads_alike_as_transformers_5_saves_it(name, tmp_path):
     assert read_config(tmp_path) == read_config(vision.checkpoint(name))
 
 
-@slow
-@pytest.mark.parametrize("name", vision.CASES)
+@pytest.mark.parametrize("name", tiers(vision.CASES, slow=["smolvlm"]))
 def test_a_family_converts_to_orbax_and_back(name, tmp_path):
     convert(vision.checkpoint(name), tmp_path / "out")
     assert read_config(tmp_path / "out") == read_config(vision.checkpoint(name))

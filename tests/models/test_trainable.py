@@ -14,13 +14,10 @@ from jaxinfer.models.trainable import plain_decoder
 from tests.models.engines import TOLERANCE
 from tests.reference import gradients, tiny, tiny_quantized
 from tests.reference.tiny_configs import CONFIGS
+from tests.tiers import tiers
 
 # Between them, these have every operation: latents, sinks, windows, experts, and the delta rule.
-QUICK = ("deepseek_v3", "gpt_oss", "qwen3_next")
-
-
-def families(names):
-    return [pytest.param(name, marks=() if name in QUICK else pytest.mark.exhaustive) for name in names]
+IN_CI = ("deepseek_v3", "gpt_oss", "qwen3_next")
 
 
 def assert_close(logits, expected):
@@ -32,7 +29,7 @@ def cross_entropy(model, ids):
     return -jnp.take_along_axis(jax.nn.log_softmax(logits[:-1]), ids[1:, None], axis=1).mean(), logits
 
 
-@pytest.mark.parametrize("name", families(name for name in tiny.NAMES if name != "yi_vl"))
+@pytest.mark.parametrize("name", tiers([name for name in tiny.NAMES if name != "yi_vl"], ["gpt_oss"], slow=IN_CI))
 def test_its_logits_and_gradient_are_pytorchs(name, tmp_path, monkeypatch):
     monkeypatch.setattr(plain, "RUN", 16)
     model, expected = jaxinfer.load_model(tiny.checkpoint(name)), tiny.expected(name)

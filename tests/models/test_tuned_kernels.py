@@ -8,12 +8,15 @@ import pytest
 
 from tests.models.engines import assert_matches, load
 from tests.reference import tiny
+from tests.tiers import tier, tiers
+
+IN_CI = ("gemma4", "deepseek_v3", "gpt_oss")  # with windows, unlike heads, a latent, and sinks
 
 
 def cases():
     for kernels in ("gpu", "tpu"):
         for name in tiny.MAIN_NAMES:
-            yield pytest.param(kernels, name, 1, 1, marks=() if name == "qwen3_moe" else pytest.mark.slow)
+            yield pytest.param(kernels, name, 1, 1, marks=tier(name, ["qwen3_moe"], slow=IN_CI))
         yield pytest.param(kernels, "olmoe", 2, 2, marks=pytest.mark.slow)
 
 
@@ -22,8 +25,7 @@ def test_family_matches_transformers(kernels, name, ep, tp):
     assert_matches(tiny.checkpoint(name), tiny.expected(name), ep, tp, kernels=kernels)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("quantize", tiers(["int8", "int4"], slow=["int4"]))
 @pytest.mark.parametrize("kernels", ["gpu", "tpu"])
 def test_rounded_weights_give_the_same_logits_in_each_back_ends_layout(kernels, quantize):
     def logits(kernels):

@@ -20,12 +20,12 @@ pytestmark = pytest.mark.compile
 PROOFS = [
     "llama-3.1-8b v6e:2x4",
     "llama-3.1-8b h100",
-    "llama-3.1-8b rtx4090",
     "qwen3-30b-a3b v6e:2x4",
     "qwen3-30b-a3b h100",
     "xverse-moe-a4.2b h100 int8",
 ]
-SLOW_PROOFS = [
+MORE_PROOFS = [
+    "llama-3.1-8b rtx4090",
     "gemma-4-26b-a4b h100",
     "qwen3-30b-a3b rtx4090 int4",
     "xverse-moe-a4.2b v6e:2x4",
@@ -51,7 +51,9 @@ def case(name, *marks):
     return pytest.param(name, marks=[pytest.mark.xdist_group(name), *compiler, *marks], id=name.replace(" ", "-"))
 
 
-@pytest.fixture(scope="module", params=[*map(case, PROOFS), *(case(name, pytest.mark.slow) for name in SLOW_PROOFS)])
+@pytest.fixture(
+    scope="module", params=[*map(case, PROOFS), *(case(name, pytest.mark.exhaustive) for name in MORE_PROOFS)]
+)
 def proof(request, tmp_path_factory):
     return Proof(tmp_path_factory.mktemp("model"), *request.param.split())
 

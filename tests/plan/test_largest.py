@@ -36,12 +36,12 @@ def test_gpt_oss_120b_fits_a_v6e_host(tmp_path):
     assert ("only lowered" in str(found)) == (not found.compiled) == (not targets.parse("v6e-8").has_compiler)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_gpt_oss_120b_fits_one_h100(tmp_path):
     assert_tuned(plan(write_config(tmp_path, "gpt-oss-120b"), "h100"), "gpu")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("target", "backend"), [("v6e-64", "tpu"), ("h200x16", "gpu")])
 def test_deepseek_v3_fits_with_eight_times_the_cache_that_it_has_without_dp_attention(target, backend, tmp_path):
     found = plan(write_config(tmp_path, "deepseek-v3"), target)

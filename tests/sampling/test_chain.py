@@ -6,6 +6,7 @@ import pytest
 from jaxinfer.sampling import OK, SamplingParams
 from tests.sampling import naive
 from tests.sampling.batch import ROWS, SLOTS, VOCAB, Batch, random_history, random_logits
+from tests.tiers import tier
 
 ALPHABET = 6  # histories, biases and stop tokens use these ids, which the logits favour so that they matter
 END_IDS = (0,)
@@ -56,7 +57,7 @@ def admit_at_random(rng, batch, slot):
     return naive.Choice(fields, SamplingParams(**fields), prompt, END_IDS, breakers)
 
 
-SLOW_CASES = [pytest.param(seed, ("tpu", "gpu")[seed % 2], marks=pytest.mark.slow) for seed in range(2, 8)]
+SLOW_CASES = [pytest.param(seed, ("tpu", "gpu")[seed % 2], marks=tier(seed, slow=[3])) for seed in range(2, 8)]
 
 
 @pytest.mark.parametrize(("seed", "platform"), [(0, "tpu"), (1, "tpu"), *SLOW_CASES])
