@@ -15,7 +15,7 @@ FOLDER = Path(__file__).parent.parent / "notebooks"
 CLAIMS = {  # what each notebook's text says, to be checked in its kernel once it has run
     "1_getting_started": "np.argmax(scores) == 0 and set(json.loads(reply.text)) == {'city', 'is_capital'}",
     "2_samplers": "max(repeats(looping)) > 50 and max(repeats(dry)) < 15",
-    "3_expert_routing": "((weights > 0).sum(-1) == 8).all() and np.allclose(weights.sum(-1), 1, atol=1e-3)",
+    "3_expert_routing": "(load == (weights > 0).sum(1)).all() and np.allclose(weights.sum(-1), 1, atol=1e-3)",
     "4_pytorch_to_orbax": "same and np.array_equal(np.concatenate([*parts.values()]), fused) and min(scores) < intact",
 }
 
