@@ -70,7 +70,9 @@ class PlainKernels(Kernels):
         outputs = outputs.swapaxes(0, 1).reshape(seqs, -1, *tokens.v.shape[1:])
         return outputs[:, :length].reshape(tokens.v.shape), state
 
-    def experts(self, x: Array, chosen: Array, gates: Array, weights: ExpertWeights, activation: Activation) -> Array:
+    def experts(
+        self, x: Array, chosen: Array, gates: Array, weights: ExpertWeights, activation: Activation, spread: int = 1
+    ) -> Array:
         return jax.checkpoint(partial(_experts, activation))(x, chosen, gates, weights)
 
 
