@@ -42,7 +42,7 @@ def cluster(
 ):
     """Each host may have its own environment `settings` and working folder. `last_host` has arguments for that one.
 
-    `behaviour` names a function of `unlike_cpus`.
+    `behaviour` names functions of `unlike_cpus`, with commas between them.
     """
     folder.mkdir(exist_ok=True)
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -2,10 +2,10 @@
 
 import json
 import shutil
-import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from signal import SIGINT, SIGKILL, SIGSTOP, SIGTERM
 
 import numpy as np
 import pytest
@@ -30,14 +30,16 @@ BODIES = [
     {"max_tokens": 12, "logprobs": 2, "seed": 5, "ignore_eos": True} | body
     for body in (
         {"prompt": REFERENCE.prompt, "temperature": 0},
+        {"prompt": "Digits", "regex": "[0-9]{20}", "temperature": 0},
+        {"prompt": "Again", "logit_bias": {"97": 100}, "temperature": 0, "max_tokens": 20},  # which n-grams foresee
+        {"prompt": "Twice", "n": 6, "max_tokens": 24, "temperature": 1, "mirostat": 2},
         {"prompt": REFERENCE.prompt, "temperature": 0, "echo": True},
         {"prompt": "Once", "n": 3, "top_k": 20, "top_p": 0.9, "min_p": 0.02, "repeat_penalty": 1.3},
         {"prompt": "ab ab ab ab", "dry_multiplier": 2.0, "xtc_probability": 0.5, "logit_bias": {"97": 3}},
-        {"prompt": "Digits", "regex": "[0-9]{20}"},
-        {"prompt": "Again", "logit_bias": {"97": 100}, "max_tokens": 50},  # which n-grams foresee
-        {"prompt": "Twice", "n": 6, "max_tokens": 24, "temperature": 1, "mirostat": 2},
     )
 ]
+# Each sampler stage is a program to compile, so the last two bodies go only to a server that is warmed up anyway.
+SPECULATED, UNWARMED = 4, 5
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +81,7 @@ def serve(model, folder, *flags, **shape):
     )
 
 
-def batch(model, folder, *flags, bodies=BODIES, **shape):
+def batch(model, folder, *flags, bodies=BODIES[:SPECULATED], **shape):
     folder.mkdir(exist_ok=True)
     (folder / "in.jsonl").write_text("".join(json.dumps(body) + "\n" for body in bodies))
     return cluster(
@@ -91,7 +93,7 @@ def assert_batch_answered(hosts, expected):
     assert hosts.exits() == [0, 0], hosts.log(0) + hosts.log(1)
     lines = (hosts.folder / "out.jsonl").read_text().splitlines()
     results = sorted(map(json.loads, lines), key=lambda result: result["line"])
-    assert_same([result["response"]["body"] for result in results], expected)
+    assert_same([result["response"]["body"] for result in results], expected[:SPECULATED])
 
 
 def retrained(model, folder):
@@ -103,14 +105,19 @@ def retrained(model, folder):
 
 
 @pytest.mark.parametrize(
-    ("flags", "behaviour", "signals"),
+    ("flags", "behaviour", "count", "signals"),
     [
-        (MESHES["ep"], None, [(0, signal.SIGTERM)]),
-        (MESHES["dp"] + ONE_SHAPE, "tpu_numbering", [(1, signal.SIGTERM), (1, signal.SIGINT), (0, signal.SIGINT)]),
+        (MESHES["ep"], "no_warm_up", UNWARMED, [(0, SIGTERM)]),
+        (
+            MESHES["dp"] + ONE_SHAPE,
+            "tpu_numbering",
+            None,
+            [(1, SIGTERM), (1, SIGINT), (0, SIGINT)],
+        ),
     ],
     ids=["ep, process 0 signalled", "dp, every host signalled"],
 )
-def test_two_hosts_serve_as_one_does_and_drain_on_a_signal(model, expected, tmp_path, flags, behaviour, signals):
+def test_two_hosts_serve_as_one_does_and_drain_on_a_signal(model, expected, tmp_path, flags, behaviour, count, signals):
     """The coordinator's host leads, however JAX numbers the processes."""
     with (
         serve(model, tmp_path, *flags, "--drain-seconds", 300, behaviour=behaviour) as hosts,
@@ -123,7 +130,7 @@ def test_two_hosts_serve_as_one_does_and_drain_on_a_signal(model, expected, tmp_
         until(lambda: not client.metric("requests_processing") + client.metric("requests_deferred"))
         assert client.metric("tokens_predicted_total") < 64 * 200
 
-        assert_same(pool.map(lambda body: client.post(COMPLETIONS, **body), BODIES), expected)
+        assert_same(pool.map(lambda body: client.post(COMPLETIONS, **body), BODIES[:count]), expected[:count])
         assert_pools_as_transformers(client)
 
         reply = pool.submit(client.post, COMPLETIONS, prompt="a", max_tokens=200, ignore_eos=True)
@@ -168,7 +175,7 @@ def test_hosts_read_their_slices_of_one_commit_though_the_branch_moves_and_specu
 
 
 def test_two_hosts_that_draft_and_preempt_answer_as_one_does_without(model, expected, tmp_path):
-    """For the last line, each data rank starts three choices, and its cache cannot hold them to their end."""
+    """For the line with six choices, each data rank starts three, and its cache cannot hold them to their end."""
     flags = "--dp", 2, "--speculate", model, "--page-size", 4, "--kv-cache-tokens", 64, "--speculate-tokens", 1
     with batch(model, tmp_path, *flags, devices=1) as hosts:
         assert_batch_answered(hosts, expected)
@@ -177,7 +184,7 @@ def test_two_hosts_that_draft_and_preempt_answer_as_one_does_without(model, expe
 
 def test_a_kernel_that_is_wrong_on_one_host_is_used_on_none_and_a_server_ends_with_a_host(model, expected, tmp_path):
     flags = "--ep", 2, "--kernels", "gpu", *ONE_SHAPE
-    with serve(model, tmp_path, *flags, devices=1, behaviour="faulty_follower") as hosts:
+    with serve(model, tmp_path, *flags, devices=1, behaviour="faulty_follower,no_warm_up") as hosts:
         assert_same([hosts.client().post(COMPLETIONS, **BODIES[0])], expected[:1])
         assert all("takes over the attention" in hosts.log(index) for index in (0, 1))
         assert "attention: xla, experts: gpu" in hosts.log(0)
@@ -212,11 +219,11 @@ def test_a_job_that_loses_hosts_says_which_and_resumes_on_any_number(model, expe
         assert finished()[: len(before)] == before
 
     output.touch()
-    lose(0, signal.SIGKILL, "aa")
+    lose(0, SIGKILL, "aa")
     assert list(tmp_path.glob("a/*"))
-    lose(1, signal.SIGSTOP, "aa")
-    lose(0, signal.SIGSTOP, "ab", behaviour="gpu_tuning")  # which hangs, if process 0 uses its cache
-    lose(2, signal.SIGKILL, "abbb")
+    lose(1, SIGSTOP, "aa")
+    lose(0, SIGSTOP, "ab", behaviour="gpu_tuning")  # which hangs, if process 0 uses its cache
+    lose(2, SIGKILL, "abbb")
 
     bodies = bodies[: max(json.loads(line)["line"] for line in finished()) + 4]  # the rest only kept the job busy
     with start("a", devices=2) as hosts:

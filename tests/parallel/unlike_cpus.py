@@ -1,6 +1,6 @@
-"""The `jaxinfer` command on CPU processes that behave, in one respect, as an accelerator's do.
+"""The `jaxinfer` command on CPU processes that behave, in some respects, as an accelerator's do.
 
-python -m tests.parallel.unlike_cpus BEHAVIOUR COMMAND ...
+python -m tests.parallel.unlike_cpus BEHAVIOUR[,BEHAVIOUR] COMMAND ...
 """
 
 import sys
@@ -10,6 +10,7 @@ from jax._src import compiler
 from jax._src.distributed import global_state
 from jaxinfer_serving.cli import main
 
+from jaxinfer.engine.engine import Engine
 from tests.kernels import faults
 
 
@@ -50,6 +51,12 @@ def faulty_follower():
         faults.attention_misses_a_key(setattr)
 
 
+def no_warm_up():
+    """Only to save time: a server compiles no more than its requests need."""
+    Engine.warm_up = lambda self, progress: None
+
+
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    for behaviour in sys.argv[1].split(","):
+        globals()[behaviour]()
     main(sys.argv[2:])
