@@ -32,6 +32,7 @@ MESHES = {
     "dp": (2, ["--dp", 2, "--ep", 2]),
     "dp-attention": (2, ["--dp", 2, "--ep", 2, "--dp-attention"]),
 }
+SOURCES = ["disk", "hub"]
 DEVICES = 2  # in each process
 
 
@@ -82,7 +83,7 @@ def load_share(model: str, environment: dict[str, str], coordinator: str, count:
     return sum(by_address.values()), peak
 
 
-def load() -> None:
+def load(sources: list[str]) -> None:
     from jaxinfer_convert.checkpoint import open_checkpoint
 
     folder = resolve(real.GRANITE)
@@ -93,7 +94,8 @@ def load() -> None:
             "local/granite", {"config.json": (folder / "config.json").read_bytes(), "model.safetensors": weights}
         )
         print(f"The checkpoint has {len(weights) / 1e6:.0f} MB, and its largest tensor {largest / 1e6:.0f} MB.")
-        for count, (source, model) in product((2, 4), {"disk": str(folder), "the hub": "local/granite"}.items()):
+        for count, source in product((2, 4), sources):
+            model = str(folder) if source == "disk" else "local/granite"
             with socket.create_server(("127.0.0.1", 0)) as free:
                 coordinator = f"127.0.0.1:{free.getsockname()[1]}"
             hub.ranges.clear()
@@ -111,9 +113,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", nargs="?", choices=["load", "serve"], help="Default: both.")
     parser.add_argument("--meshes", nargs="+", choices=MESHES, default=list(MESHES), help="To serve on.")
+    parser.add_argument("--sources", nargs="+", choices=SOURCES, default=SOURCES, help="To load from.")
     args = parser.parse_args()
     if args.part != "serve":
-        load()
+        load(args.sources)
     if args.part != "load":
         serve(args.meshes)
 

@@ -25,7 +25,7 @@ from jaxinfer_convert.tensor import Box, Source, Tensor
 log = logging.getLogger(__name__)
 
 REQUESTS = 8  # at once
-REQUEST_BYTES = 16 << 20
+REQUEST_BYTES = 4 << 20  # an HTTP client holds two copies of a reply, and malloc keeps that room for each thread
 GAP_BYTES = 64 << 10  # ranges that lie closer are fetched as one, with what is between them
 RETRY_SECONDS = (1, 2, 4, 8)  # the pause after each failure but the last
 

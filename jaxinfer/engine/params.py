@@ -87,8 +87,8 @@ def head_params(params: Params) -> Params:
 def load_params(lazy_params: Params, mesh: Mesh, progress: bool = False) -> Params:
     """Read each local device's slices straight from the files.
 
-    From remote files, no more bytes are in flight than the largest weight needs. A quantised weight's parts are read
-    together, since rounding makes them all from the same bytes.
+    From remote files, no more bytes are in flight than the largest weight needs. The largest come first, while memory
+    is emptiest. A quantised weight's parts are read together, since rounding makes them all from the same bytes.
     """
     weights, tree = jax.tree.flatten(lazy_params, is_leaf=lambda node: isinstance(node, Packed))
     prefetches = [
@@ -98,13 +98,14 @@ def load_params(lazy_params: Params, mesh: Mesh, progress: bool = False) -> Para
     budget, huge_pages = Budget(max((each.size for each in prefetches), default=0)), HugePages()
     readers, requests = ThreadPoolExecutor(READERS), ThreadPoolExecutor(REQUESTS)
 
-    def load(weight: Lazy | Packed, prefetch: Prefetch) -> jax.Array | Packed:
-        with budget.taken(prefetch.size), prefetch.held(requests):
-            return jax.tree.map(partial(_load, mesh=mesh, huge_pages=huge_pages), weight)
+    def load(index: int) -> tuple[int, jax.Array | Packed]:
+        with budget.taken(prefetches[index].size), prefetches[index].held(requests):
+            return index, jax.tree.map(partial(_load, mesh=mesh, huge_pages=huge_pages), weights[index])
 
     try:
-        arrays = readers.map(load, weights, prefetches)
-        return jax.tree.unflatten(tree, track(arrays, len(weights), "Loading weights", progress))
+        order = sorted(range(len(weights)), key=lambda index: -prefetches[index].size)
+        loaded = dict(track(readers.map(load, order), len(weights), "Loading weights", progress))
+        return jax.tree.unflatten(tree, [loaded[index] for index in range(len(weights))])
     finally:
         requests.shutdown(wait=False, cancel_futures=True)  # first, so that no reader starts another download
         readers.shutdown(cancel_futures=True)
