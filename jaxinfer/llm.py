@@ -192,7 +192,11 @@ class LLM:
         return self._pipeline.engine.params
 
     def update_params(self, tree: Any) -> None:
-        """Swap in a tree shaped like `params`, once running requests have finished. Nothing is compiled again."""
+        """Change the weights, once running requests have finished. No step is compiled again.
+
+        `tree` is a model from `load_model` or its state, some arrays under a checkpoint's names, or a whole tree shaped
+        like `params`. See docs/training.md.
+        """
         self._pipeline.engine.update_params(tree)
 
     def warm_up(self) -> None:

@@ -124,6 +124,16 @@ class Weights:
     def has(self, name: str, shape: Shape) -> bool:
         return any(self._has(source) for _, sources in self._choices(name, shape) for source in sources)
 
+    def forms(self, name: str, shape: Shape) -> list[Tensor]:
+        """Each way in which a checkpoint may hold a canonical tensor, in the rules' order. These have no contents."""
+        return [
+            rule.apply([Source(rule.source_shape(shape), np.dtype(np.float32), source) for source in sources])
+            for rule, sources in self._choices(name, shape)
+        ]
+
+    def drops(self, name: str) -> bool:
+        return any(fnmatchcase(name, drop) for drop in self._drops)
+
     def find(self, name: str) -> Source | None:
         """Take a tensor that the checkpoint need not have, in whatever shape and type it is stored."""
         for _, (source,) in self._choices(name, ()):
@@ -140,7 +150,7 @@ class Weights:
 
     def check_all_used(self) -> None:
         """A tensor that nothing took means that the model is not the one that its config describes."""
-        extra = [name for name in self.unused() if not any(fnmatchcase(name, drop) for drop in self._drops)]
+        extra = [name for name in self.unused() if not self.drops(name)]
         if self._scheme and self._tensors:
             extra = [name for name in extra if not formats.is_spare(name, self._tensors)]
         if extra:

@@ -18,10 +18,11 @@ from jaxinfer import exiting
 from jaxinfer.engine import startup, warmup
 from jaxinfer.engine.admission import check_images, check_request
 from jaxinfer.engine.expert_load import LoadReader
+from jaxinfer.engine.live_weights import Change, LiveWeights
 from jaxinfer.engine.loop import Loop, Stats
 from jaxinfer.engine.memory import explaining_out_of_memory
 from jaxinfer.engine.options import EngineOptions
-from jaxinfer.engine.params import Params, adopt_params, public_params
+from jaxinfer.engine.params import Params, public_params
 from jaxinfer.engine.request import Image, Request, Sink, Update
 from jaxinfer.engine.runner import Runner
 from jaxinfer.engine.sequence import Sequence
@@ -64,6 +65,7 @@ class Engine:
     ) -> None:
         experts = LoadReader(runner) if runner.programs.engine_config.model.expert_layers else None
         self._runner, self._loop = runner, Loop(runner, prefix_cache, experts)
+        self._weights = LiveWeights(runner.programs)
         self._vocabulary, self._end_ids = vocabulary, frozenset(end_ids)
         self.engine_config = runner.programs.engine_config
         self.config, self.sizes = self.engine_config.model_config, self.engine_config.sizes
@@ -152,16 +154,9 @@ class Engine:
         sequence = self._read(token_ids, traced=chunks)
         return Trace.join(token_ids, chunks, sequence.rank, self.engine_config)
 
-    def update_params(self, tree: Params) -> None:
+    def update_params(self, tree: Any) -> None:
         """Swap the weights, once the requests under way have finished with the old ones."""
-        programs = self._runner.programs
-        params = adopt_params(tree, programs.lazy_params, programs.mesh)
-
-        def swap() -> None:
-            self._runner.replace_params(params)
-            self._forget_prefixes()
-
-        self._call(swap, when_idle=True)
+        self._change_params(self._weights.change_to(tree))
 
     def flush_cache(self) -> None:
         """Forget every cached prefix. Running requests keep their pages."""
@@ -179,6 +174,14 @@ class Engine:
             self._inbox.put(None)
         if exiting.wait_for(self._thread):
             atexit.unregister(self.close)
+
+    def _change_params(self, change: Change) -> None:
+        def swap() -> None:
+            self._forget_prefixes()
+            with explaining_out_of_memory():
+                self._runner.change_params(change)
+
+        self._call(swap, when_idle=True)
 
     def _forget_prefixes(self) -> None:
         for scheduler in self._loop.schedulers:

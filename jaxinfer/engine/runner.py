@@ -213,9 +213,9 @@ class Runner:
         if self.relay:
             self.relay("compile")
 
-    def replace_params(self, params: Params) -> None:
-        self.params = params
+    def change_params(self, change: Callable[[Params], None]) -> None:
         self._images.clear()
+        change(self.params)
 
     def close(self) -> None:
         """Let go of every array. Weights that the user still holds stay valid."""
