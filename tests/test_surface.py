@@ -19,6 +19,7 @@ import jaxinfer
 from jaxinfer import errors, sampling
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.engine.trace import Trace
+from jaxinfer.models.trainable import Model
 from jaxinfer.text.options import TextOptions
 from jaxinfer.text.requests import NOT_ON_THE_WIRE, ChatRequest, CompletionRequest
 from jaxinfer.text.results import Delta, Result, TokenLogprob, ToolCall
@@ -53,6 +54,7 @@ def python_names():
         for name in sorted(module.__all__):
             yield f"{module.__name__}.{name}{'' if name == 'Breakers' else signature(getattr(module, name))}"
     yield from members(jaxinfer.LLM, "LLM")
+    yield f"Model.__call__{signature(Model.__call__)}"
     for method, keywords in KEYWORDS.items():
         yield from (f"{method} keyword {each.name}={each.default!r}" for each in keywords)
     for field in sampling.FIELDS:

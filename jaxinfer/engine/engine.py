@@ -5,6 +5,7 @@ import logging
 import os
 import queue
 import threading
+import time
 from collections import abc, deque
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -79,6 +80,7 @@ class Engine:
         self._lock = threading.Lock()  # makes checking the next two and posting to the inbox one act
         self._refusal: EngineError | None = None
         self._logged_drafts = 0
+        self._step_began: float | None = None
         self._posted = 0  # sequences still in the inbox
         self._thread = threading.Thread(target=self._serve, name="jaxinfer-engine", daemon=True)
         self._thread.start()
@@ -165,6 +167,7 @@ class Engine:
     def stats(self) -> Stats:
         stats = self._loop.stats()
         stats.waiting += self._posted
+        stats.step_age = time.monotonic() - began if (began := self._step_began) else 0.0
         return stats
 
     def close(self) -> None:
@@ -288,6 +291,7 @@ class Engine:
             self._loop.drop(self._cancelled.popleft())
 
     def _step(self) -> None:
+        self._step_began = time.monotonic()
         try:
             self._drop_cancelled()
             with explaining_out_of_memory():
@@ -297,3 +301,4 @@ class Engine:
             with self._lock:
                 self.failure, self._refusal = error, EngineError(f"the engine has stopped: {error}")
                 self._inbox.put(None)
+        self._step_began = None

@@ -134,6 +134,7 @@ class Forward:
     def _deepened(self, layers: list[LayerFunction], shown: Shown | None) -> list[LayerFunction]:
         return self._vision.deepened(layers, shown) if shown and self._vision else layers
 
+    @jax.named_scope("embed")
     def _embed_body(
         self, params: Params, tables: Tables, grids: Grids | None, upcoming: Upcoming, packed: Array
     ) -> tuple[Hidden, Batch, Tables]:

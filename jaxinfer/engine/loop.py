@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, replace
 
 import numpy as np
+from jax.profiler import TraceAnnotation
 
 from jaxinfer.cache.manager import CacheManager
 from jaxinfer.engine.expert_load import ExpertLoad, LoadReader
@@ -25,7 +26,7 @@ COSTLY_PERIOD = 32  # beside others, a sequence with a costly sampler joins one 
 
 @dataclass
 class Stats:
-    """Totals since start-up, then three gauges. A step's time is shared out by its prompt and other tokens."""
+    """Totals since start-up, then gauges. A step's time is shared out by its prompt and other tokens."""
 
     prompt_tokens: int = 0
     prompt_seconds: float = 0.0
@@ -35,10 +36,16 @@ class Stats:
     step_rows: int = 0
     checked_drafts: int = 0
     accepted_drafts: int = 0
+    admitted_tokens: int = 0  # of prompts, whether they were cached or computed
+    cached_tokens: int = 0
+    preemptions: int = 0
     expert_load: ExpertLoad | None = None
     running: int = 0
     waiting: int = 0
     cache_use: float = 0.0
+    step_age: float = 0.0  # seconds that the step under way has taken so far
+    page_size: int = 0
+    pages: int = 0  # of all data ranks
 
 
 class Loop:
@@ -58,7 +65,7 @@ class Loop:
         self._unmasked: dict[Sequence, list[int]] = {}  # tokens just drawn, which their constraints have yet to see
         self._costly: set[Sequence] = set()
         self._in_flight: InFlightStep | None = None
-        self._totals = Stats()
+        self._totals = Stats(page_size=sizes.page_size, pages=runner.ranks * sizes.kv_cache_tokens // sizes.page_size)
         self._turns = 0
         self._clock = self._step_seconds = 0.0
 
@@ -100,16 +107,19 @@ class Loop:
         previous, self._in_flight = self._in_flight, None
         if previous is None:
             self._clock = time.perf_counter()
-        self._in_flight = current = self._launch_forward()
+        with TraceAnnotation("schedule_and_launch"):
+            self._in_flight = current = self._launch_forward()
         if self._speculator:
             self._speculator.note_launch(only_decodes=current is not None and current.only_decodes)
         if previous:
             if self._experts:
                 self._experts.before_collection(last=current is None)
-            self._collect(previous)
+            with TraceAnnotation("collect"):
+                self._collect(previous)
             self._request_masks(current)
         if current:
-            current.launch_sampler(self._gather_masks(current))
+            with TraceAnnotation("launch_sampler"):
+                current.launch_sampler(self._gather_masks(current))
         elif not previous:
             self._masks.wait_for_a_late_one()
 
@@ -130,6 +140,7 @@ class Loop:
             work, updates = scheduler.schedule(paused, drafts), scheduler.cache.table_updates()
             if work.admitted or work.preempted:
                 hand_over_slots(self.runner, rank, work, updates)
+                self._totals.preemptions += len(work.preempted)
             for sequence in work.admitted:
                 self._note_admission(sequence)
             ranks.append(work)
@@ -146,6 +157,10 @@ class Loop:
         return step
 
     def _note_admission(self, sequence: Sequence) -> None:
+        if sequence.start_time is None:
+            sequence.start_time = time.monotonic()
+            self._totals.admitted_tokens += sequence.prompt_length
+            self._totals.cached_tokens += sequence.cached_tokens or 0
         if sequence.request.constraint and sequence.max_tokens and sequence not in self._masks.pending:
             self._masks.request(sequence, [], [], 0)
         if self._speculator:
@@ -248,4 +263,5 @@ class Loop:
         scores, sequence.prompt_logprobs = sequence.prompt_logprobs, None
         cached = sequence.cached_tokens or 0
         drafts = sequence.drafts.counts if self._speculator else None
-        sequence.sink(Update(sequence.index, token, logprobs, end, cached, scores, None, drafts, sequence.pooled))
+        pooled, started = sequence.pooled, sequence.start_time
+        sequence.sink(Update(sequence.index, token, logprobs, end, cached, scores, None, drafts, pooled, started))

@@ -137,6 +137,7 @@ class Programs:
     ) -> Program:
         return Program(self.mesh, body, ins, outs, donate, cpu if self._on_cpu else None)
 
+    @jax.named_scope("head")
     def _head_body(self, params: Params, hidden: Array, rows: Array) -> Float[Array, "rows vocab"]:
         tied = self.engine_config.model_config.tied
         table = nnx.merge(self._embed_graph, params["embed"]).table if tied else None

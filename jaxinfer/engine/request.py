@@ -86,6 +86,7 @@ class Update(NamedTuple):
     error: Exception | None = None
     drafts: DraftCounts | None = None  # so far, if any were checked
     pooled: np.ndarray | None = None  # float32; what `Request.pooling` asked for
+    start_time: float | None = None  # time.monotonic() when the request was first admitted
 
 
 Sink = Callable[[Update], None]

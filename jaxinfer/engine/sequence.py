@@ -39,6 +39,7 @@ class Sequence:
         self.decoding = False  # the device knows its next input, and at which position
         self.rank = 0
         self.cached_tokens: int | None = None  # when it was first admitted
+        self.start_time: float | None = None  # time.monotonic() then
         self.indivisible: tuple[range, ...] = ()  # images whose tokens see each other, and so must share a step
         images = [(image.start, image.digest) for image in request.images]
         self.memory = Allocation(PrefixKeys(self.tokens, page_size, images, request.cache_salt))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 from flax import nnx
 from jax.sharding import AbstractMesh, Mesh
 from jaxinfer_convert.rules import Weights
@@ -134,8 +135,10 @@ class Layer(nnx.Module):
         return self.with_routing(x, memory, batch)[:2]
 
     def with_routing(self, x: Hidden, memory: Memory, batch: Batch) -> tuple[Hidden, Memory, Routing | None]:
-        x, memory = self.attend(x, memory, batch)
-        x, routing = self.feed_forward(x, batch)
+        with jax.named_scope("recurrence" if self.attention is None else "attention"):
+            x, memory = self.attend(x, memory, batch)
+        with jax.named_scope("moe" if isinstance(self.mlp, Moe) else "mlp"):
+            x, routing = self.feed_forward(x, batch)
         return x, memory, routing
 
     def attend(self, x: Hidden, memory: Memory, batch: Batch) -> tuple[Hidden, Memory]:

@@ -73,6 +73,8 @@ class Job:
     def __init__(self, engine: Engine, specs: Sequence[ChoiceSpec], waker: Waker) -> None:
         self.size = self._running = len(specs)
         self.first_token_time: float | None = None  # time.monotonic() when the engine delivered it
+        self.start_time: float | None = None  # likewise, when the step that began that choice was scheduled
+        self._failed = False
         self._choices = [Choice(index, spec) for index, spec in enumerate(specs)]
         self._waker = waker
         self._wake_at = 1  # unread tokens
@@ -89,7 +91,7 @@ class Job:
     def _receive(self, update: Update) -> None:
         """On the engine's thread."""
         if self.first_token_time is None:
-            self.first_token_time = time.monotonic()
+            self.first_token_time, self.start_time = time.monotonic(), update.start_time
         if self._cancelled:
             return
         self._inbox.append(update)
@@ -152,6 +154,7 @@ class Job:
                 self._inbox.insert(0, update)
                 break
             if update.error:
+                self._failed = True
                 failure = getattr(choice.request.constraint, "failure", None)
                 raise failure if failure and isinstance(update.error, InvalidRequest) else update.error
             if update.prompt_logprobs:
@@ -227,6 +230,22 @@ class Job:
     def prompt_logprobs(self, index: int) -> PromptLogprobs | None:
         """If they were asked for, and a delta of that choice has been read."""
         return self._choices[index].prompt_logprobs
+
+    @property
+    def outcomes(self) -> list[str]:
+        """How each choice has ended, once the job has: stop, length, abort or error."""
+
+        def outcome(choice: Choice) -> str:
+            if choice.finish_reason is None or choice.index in self.aborted:
+                return "error" if self._failed else "abort"
+            return "length" if choice.finish_reason == "length" else "stop"
+
+        return list(map(outcome, self._choices))
+
+    @property
+    def longest_choice(self) -> int:
+        """Its tokens."""
+        return max((choice.generated for choice in self._choices), default=0)
 
     @property
     def usage(self) -> Usage:

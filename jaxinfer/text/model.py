@@ -1,7 +1,7 @@
 """All that a checkpoint's folder says about text. It is read before the weights, so a mistake shows at once."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +13,7 @@ from jaxinfer.sampling import SamplingParams
 from jaxinfer.text.chat.derive import derive_reasoning_format, derive_tool_format
 from jaxinfer.text.chat.fitting import FittedTemplate
 from jaxinfer.text.chat.style import ChatStyle, chat_style, is_yi_vl
-from jaxinfer.text.chat.template import Template
+from jaxinfer.text.chat.template import Template, template_variables
 from jaxinfer.text.checks import unicode
 from jaxinfer.text.options import TextOptions
 from jaxinfer.text.parsing import formats
@@ -36,6 +36,7 @@ class TextModel:
     defaults: SamplingParams  # from generation_config.json
     parse_special: bool = False  # what messages spell of special tokens is read as those tokens
     for_images: FittedTemplate | None = None  # if a chat that holds any has a template of its own
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template, unless a request sets them
 
     @classmethod
     def load(cls, folder: Path, options: TextOptions) -> Self:
@@ -75,9 +76,17 @@ class TextModel:
         fits = {each: FittedTemplate(each, tools, style.tool_role) for each in (default, with_tools) if each}
         fitted = {offered: fits[each] for offered, each in ((False, default), (True, with_tools)) if each}
         for_images = FittedTemplate(templates["images"], tools, style.tool_role) if "images" in templates else None
-        return cls(
+        model = cls(
             tokenizer, style, default, fitted, reasoning, tools, end_set, defaults, options.parse_special, for_images
         )
+        variables = template_variables(options.default_chat_template_kwargs, "default_chat_template_kwargs")
+        return replace(model, variables=variables)
+
+    @property
+    def parsers(self) -> str:
+        reasoning = formats.name_of(self.reasoning_format, formats.REASONING_FORMATS)
+        tools = formats.name_of(self.tool_format, formats.TOOL_FORMATS)
+        return f"parsers for reasoning: {reasoning} and for tools: {tools}"
 
     @property
     def has_tokenizer(self) -> bool:

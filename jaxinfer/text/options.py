@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from os import PathLike
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,4 +19,7 @@ class TextOptions:
     parse_special: bool = field(
         default=False,
         metadata={"help": "Read special tokens that a chat's messages spell as those tokens, not as text."},
+    )
+    default_chat_template_kwargs: dict[str, Any] | None = field(
+        default=None, metadata={"help": "Variables for the chat template, under those of a request."}
     )

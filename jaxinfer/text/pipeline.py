@@ -46,6 +46,7 @@ class Pipeline:
             model, self.defaults, engine.vocab_size, engine.max_model_len, ImageReader(engine.config)
         )
         self.recipe = recipe or Recipe()
+        self.commit: str | None = None  # of a model from the hub
         self._waker = Waker()
 
     @classmethod
@@ -83,7 +84,9 @@ class Pipeline:
             preflight.check_download(files, options)
             files.download(progress)
         extras |= {"vocabulary": vocabulary, "end_ids": text.end_ids, "progress": progress, "leader": leader}
-        return cls(Engine.load(files, options, **extras), text, defaults, Recipe.read(files.folder, files.name))
+        pipeline = cls(Engine.load(files, options, **extras), text, defaults, Recipe.read(files.folder, files.name))
+        pipeline.commit = files.commit
+        return pipeline
 
     def chat(self, request: ChatRequest) -> Job:
         return self.start(self.builder.chat(request))

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 from prometheus_client import Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from jaxinfer_serving.vllm_metrics import VllmMetrics
+
 if TYPE_CHECKING:
     from jaxinfer.engine.expert_load import ExpertLoad
     from jaxinfer.engine.loop import Stats
@@ -19,17 +21,20 @@ SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 1
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, model_name: str) -> None:
+        self.vllm = VllmMetrics(model_name)
         self.first_token = _histogram("time_to_first_token_seconds", "From a request's arrival to its first token.")
         self.between_tokens = _histogram("inter_token_latency_seconds", "A request's mean time between tokens.")
 
     def record(self, job: Job, arrived: float) -> None:
         """Called once, as a request ends, so that tokens pay nothing for being measured."""
+        ended = time.monotonic()
+        self.vllm.record(job, arrived, ended)
         if job.first_token_time is None:
             return
         self.first_token.observe(job.first_token_time - arrived)
         if (gaps := job.usage.completion_tokens / job.size - 1) > 0:
-            self.between_tokens.observe((time.monotonic() - job.first_token_time) / gaps)
+            self.between_tokens.observe((ended - job.first_token_time) / gaps)
 
     def render(self, stats: Stats) -> bytes:
         return generate_latest(_Snapshot(self, stats))
@@ -69,6 +74,7 @@ class _Snapshot:
         yield from self.metrics.between_tokens.collect()
         if stats.expert_load:
             yield from _expert_metrics(stats.expert_load)
+        yield from self.metrics.vllm.collect(stats)
 
 
 def _expert_metrics(load: ExpertLoad) -> Iterator[Metric]:

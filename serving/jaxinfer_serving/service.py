@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from jaxinfer.text.pause import Pause
 from jaxinfer.text.results import Delta
+from jaxinfer_serving import request_record
 from jaxinfer_serving.memory import Memory
 from jaxinfer_serving.metrics import Metrics
 from jaxinfer_serving.sessions import Sessions
@@ -83,7 +84,7 @@ class Service:
         self.model = model
         self.names = list(dict.fromkeys([*aliases, model]))
         self.created = int(time.time())
-        self.metrics = Metrics()
+        self.metrics = Metrics(self.names[0])
         self.workers = Workers()
         self.memory = Memory()
         self.sessions = Sessions(self.memory)
@@ -142,3 +143,5 @@ class Service:
         finally:
             generation.end()
             self.metrics.record(generation.job, arrived)
+            if record := request_record.current.get():
+                record.note(generation.job, arrived)

@@ -103,7 +103,7 @@ def test_a_schemas_unenforced_keywords_are_named_and_not_refused(strict):
     schema = {"type": "array", "items": {"const": 1}, "maxItems": 1, "uniqueItems": True}
     response = strict.http.post(CHAT, json={"messages": HELLO, "json_schema": schema}, headers={"Origin": "http://a"})
     assert response.headers[IGNORED_HEADER] == "uniqueItems"
-    assert response.headers["access-control-expose-headers"] == IGNORED_HEADER
+    assert IGNORED_HEADER in response.headers["access-control-expose-headers"].split(", ")
 
 
 def test_the_header_is_bounded_and_holds_names_as_text(client):
@@ -120,7 +120,7 @@ def test_a_name_is_logged_once_and_its_value_never(client, caplog):
     fields = IgnoredFields(strict=False)
     for start in (0, 1000):
         fields.check([str(number) for number in range(start, start + 1000)])
-    assert len(caplog.records) == 1024
+    assert sum("has no effect" in message for message in caplog.messages) == 1024
 
 
 def test_the_document_describes_every_field_that_the_pipeline_reads(client):

@@ -76,7 +76,7 @@ def test_metrics_count_tokens_and_requests(pipeline, tmp_path):
 def test_metrics_give_the_load_on_each_expert_and_device():
     experts = {1: np.array([6, 0, 1, 1]), 3: np.array([2, 2, 2, 2])}
     load = ExpertLoad(experts, devices={1: np.array([6, 2]), 3: np.array([4, 4])})
-    families = text_string_to_metric_families(Metrics().render(Stats(expert_load=load)).decode())
+    families = text_string_to_metric_families(Metrics("m").render(Stats(expert_load=load)).decode())
     found = {
         family.name.removeprefix("jaxinfer:moe_"): [(*each.labels.items(), each.value) for each in family.samples]
         for family in families

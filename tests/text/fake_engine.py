@@ -140,6 +140,8 @@ class FakeEngine:
         timing = {"prompt_seconds": 1.0, "decode_seconds": 1.0, "steps": self.steps, "step_rows": self.generated}
         drafts = {"checked_drafts": 0, "accepted_drafts": 0}
         gauges = {"running": len(self.live), "waiting": 0, "cache_use": 0.0}
+        gauges |= {"step_age": 0.0, "page_size": 16, "pages": 256}
+        totals |= {"admitted_tokens": totals["prompt_tokens"], "cached_tokens": 0, "preemptions": 0}
         return SimpleNamespace(**totals, **timing, **drafts, **gauges, expert_load=None)
 
     def fail(self, error):

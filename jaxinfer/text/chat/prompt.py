@@ -13,15 +13,13 @@ from jaxinfer.errors import InvalidRequest
 from jaxinfer.text.chat.conversation import IMAGE, IMAGE_SPELLING, SEAM, Conversation, Message, PastCall
 from jaxinfer.text.chat.fitting import FittedTemplate
 from jaxinfer.text.chat.images import ImageReader, View
-from jaxinfer.text.chat.template import decode_arguments
+from jaxinfer.text.chat.template import decode_arguments, template_variables
 from jaxinfer.text.chat.tools import ToolSet
 from jaxinfer.text.checks import expect, optional, plain, refuse, unicode
 from jaxinfer.text.model import TextModel
 from jaxinfer.text.pause import Pause
 from jaxinfer.text.requests import ChatRequest
 from jaxinfer.text.tokenizer.guard import guard, unguard
-
-_RESERVED = ("messages", "tools", "add_generation_prompt", "chat_template")
 
 Guard = Callable[[Any, Container[str]], Any]
 """Makes a client's JSON value safe to render, but for the special tokens that are exempt."""
@@ -75,7 +73,7 @@ def render_chat(
     if not marker:  # the template is given text alone, which holds IMAGE
         messages = [replace(message, images=()) if message.images else message for message in messages]
     tools = protect(toolset.tools) if toolset else None
-    given = _variables(request) | _documents(request, template)
+    given = {**model.variables, **_variables(request), **_documents(request, template)}
     variables = {name: value if name.endswith("_token") else protect(value) for name, value in given.items()}
     variables["add_generation_prompt"] = request.add_generation_prompt or request.continue_final_message
 
@@ -129,10 +127,7 @@ def _without_images_in_results(messages: list[Message], vision: bool, own_lines:
 
 
 def _variables(request: ChatRequest) -> dict[str, Any]:
-    given = plain(optional(request.chat_template_kwargs, dict, "chat_template_kwargs") or {}, "chat_template_kwargs")
-    for name in _RESERVED:
-        if name in given:
-            raise refuse("chat_template_kwargs", f"may not replace {name}")
+    given = template_variables(request.chat_template_kwargs, "chat_template_kwargs")
     effort = plain(optional(request.reasoning_effort, str, "reasoning_effort"), "reasoning_effort")
     if effort is None:
         return given

@@ -17,8 +17,19 @@ from jinja2.utils import Namespace
 
 from jaxinfer.errors import InvalidRequest
 from jaxinfer.text.chat.conversation import IMAGE, Message, PastCall, in_parts
-from jaxinfer.text.checks import parse_json, plain
+from jaxinfer.text.checks import optional, parse_json, plain, refuse
 from jaxinfer.text.tokenizer.base import read_optional
+
+_RESERVED = ("messages", "tools", "add_generation_prompt", "chat_template")
+
+
+def template_variables(given: Any, param: str) -> dict[str, Any]:
+    """Check those that a request or an option gives."""
+    variables = plain(optional(given, dict, param) or {}, param)
+    for name in _RESERVED:
+        if name in variables:
+            raise refuse(param, f"may not replace {name}")
+    return variables
 
 
 def find_templates(folder: Path) -> dict[str, str]:

@@ -245,10 +245,25 @@ def _by_signs(table: tuple[tuple[str, ...], ...], template: str) -> str | None:
 
 
 Format = TypeVar("Format")
+_PEER_NAMES = {  # vLLM's and SGLang's
+    "llama3-json": "llama3",
+    "qwen3-xml": "qwen3-coder",
+    "openai": "gpt-oss",
+    "openai-gptoss": "gpt-oss",
+    "qwen25": "qwen",
+    "deepseekv3": "deepseek-v3",
+    "deepseekv31": "deepseek-v31",
+}
+
+
+def name_of(found: Format | None, formats: Mapping[str, Format]) -> str:
+    names = (name for name, each in formats.items() if each == found)
+    return "none" if found is None else next(names, "derived from the template")
 
 
 def _named(name: str, formats: Mapping[str, Format], option: str) -> Format | None:
     key = str(name).replace("_", "-")
+    key = _PEER_NAMES.get(key, key)
     if key != "none" and key not in formats:
         raise InvalidOption(f"{option}={name!r} is not known; use auto, none, {', '.join(formats)}")
     return formats.get(key)

@@ -18,13 +18,16 @@ from jaxinfer.errors import EngineError
 from jaxinfer.parallel.options import ClusterOptions
 from jaxinfer.sampling import SamplingParams
 from jaxinfer.text.options import TextOptions
-from jaxinfer_serving import version
+from jaxinfer_serving import logs, version
 from jaxinfer_serving.bench.workloads import CONCURRENT, DEFAULT, WORKLOADS, choose
-from jaxinfer_serving.cli.flags import Parser, add_options, add_sampling, read_options, read_sampling
+from jaxinfer_serving.cli import peers
+from jaxinfer_serving.cli.config_file import fill_from_file
+from jaxinfer_serving.cli.flags import Parser, add_options, add_sampling, read_options, read_sampling, with_dashes
 from jaxinfer_serving.cli.hosts import on_hosts
 from jaxinfer_serving.cli.process import keep_freed_memory, set_environment
 from jaxinfer_serving.cli.speculation import add_speculation, read_speculation
 from jaxinfer_serving.http.options import ServerOptions
+from jaxinfer_serving.logs import LogOptions
 from jaxinfer_serving.wire.errors import Unavailable
 
 if TYPE_CHECKING:
@@ -34,14 +37,10 @@ logger = logging.getLogger(__name__)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = build_parser().parse_args(argv)
-    logging.basicConfig(format="%(message)s")
-    for package in ("jaxinfer", "jaxinfer_convert", "jaxinfer_serving"):
-        logging.getLogger(package).setLevel(logging.INFO)
+    args = build_parser().parse_args(with_dashes(sys.argv[1:] if argv is None else argv))
     set_environment()
     try:
-        if "speculate" in args:
-            read_speculation(args)
+        settle(args)
         args.run(args)
         if argv is None:  # the process is ours. A server that was stopped while it warmed up may still be compiling
             exiting.end_with(0)
@@ -53,8 +52,28 @@ def main(argv: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (ValueError, OSError, EngineError, Unavailable) as error:
-        print(f"jaxinfer: {' '.join(str(error).splitlines())}", file=sys.stderr)
-        sys.exit(1)
+        line = f"jaxinfer: {' '.join(str(error).splitlines())}"
+        if _logs_json(args):
+            logs.configure(LogOptions(log_format="json"))  # the flags may have failed before that
+            logger.critical("%s", line)
+        else:
+            print(line, file=sys.stderr)
+        sys.exit(2 if isinstance(error, peers.Unsupported) else 1)
+
+
+def settle(args: Namespace) -> None:
+    """Turn a config file and other engines' flags into our own, and set up the log."""
+    if args.run is serve:
+        peers.unify_spellings(args)
+        if args.config is not None:
+            fill_from_file(args, args.parser)
+        if args.model is None:
+            args.parser.error("the following arguments are required: MODEL")
+    logs.configure(read_options(LogOptions, args) if "log_level" in args else LogOptions())
+    if args.run is serve:
+        peers.translate(args)
+    if "speculate" in args:
+        read_speculation(args)
 
 
 def build_parser() -> ArgumentParser:
@@ -69,8 +88,9 @@ def build_parser() -> ArgumentParser:
     def add(run: Callable[[Namespace], None], operands: str = "", generates: bool = True) -> ArgumentParser:
         usage = " ".join(["%(prog)s MODEL", *operands.split(), "[options]"])
         command = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__, usage=usage)
-        command.set_defaults(run=run)
-        command.add_argument("model", metavar="MODEL", help="A hub id, or a model's folder here or in a bucket.")
+        command.set_defaults(run=run, parser=command)
+        doc = "A hub id, or a model's folder here or in a bucket."
+        command.add_argument("model", metavar="MODEL", nargs="?" if run is serve else None, help=doc)
         if generates:
             add_engine(command)
             add_options(command, "text", TextOptions)
@@ -85,8 +105,11 @@ def build_parser() -> ArgumentParser:
         command.add_argument("--served-model-name", action="extend", nargs="+", default=[], metavar="NAME", help=doc)
         doc = "Refuse a request with a field that would have no effect, rather than name it in a header and the log."
         command.add_argument("--strict-fields", action="store_true", help=doc)
+        add_options(command, "logging", LogOptions)
 
     command = add(serve)
+    command.add_argument("--config", metavar="FILE", help="YAML that maps flags to values. The command line wins.")
+    peers.add_peer_flags(command)
     add_request_options(command)
     add_options(command, "server", ServerOptions)
     add_options(command, "many hosts", ClusterOptions)
@@ -117,7 +140,7 @@ def build_parser() -> ArgumentParser:
     command.add_argument("--dry-run", action="store_true", help="Print the mapping of tensor names; write nothing.")
 
     command = add(plan, "--target TARGET", generates=False)
-    command.add_argument("--target", required=True, help="Such as v6e-8, v5e-64, v5p-16, h100, h100x8, a100, rtx4090.")
+    command.add_argument("--target", required=True, help="Such as v6e-8, v5e-64, v5p-16, h100, h200x16, a100, rtx4090.")
     command.add_argument("--json", action="store_true", help="Print the plan as one JSON object.")
     add_engine(command)
 
@@ -256,16 +279,21 @@ def doctor(args: Namespace) -> None:
 def _loader(args: Namespace, warm: bool = False) -> Callable[..., Pipeline]:
     """Check the flags now, and return the slow part. Without `warm`, each shape is compiled when first met."""
     settings = read_options(EngineOptions, args), read_options(TextOptions, args), read_sampling(args)
-    return partial(_load, args.model, *settings, warm=warm)
+    return partial(_load, args.model, *settings, warm=warm, progress=not _logs_json(args))
 
 
-def _load(model: str, *settings: Any, warm: bool, **extras: Any) -> Pipeline:
+def _logs_json(args: Namespace) -> bool:
+    return getattr(args, "log_format", None) == "json"
+
+
+def _load(model: str, *settings: Any, warm: bool, progress: bool = True, **extras: Any) -> Pipeline:
     from jaxinfer.text.pipeline import Pipeline
 
-    extras["progress"] = True
+    extras["progress"] = progress
     pipeline = Pipeline.load(model, *settings, **extras)
     keep_freed_memory()
-    logger.info("%s", pipeline.engine.summary)
+    revision = f" at {pipeline.commit}" if pipeline.commit else ""
+    logger.info("Loaded %s%s, with %s, on %s", model, revision, pipeline.model.parsers, pipeline.engine.summary)
     if warm:
-        pipeline.engine.warm_up(progress=True)
+        pipeline.engine.warm_up(progress=progress)
     return pipeline

@@ -1,7 +1,10 @@
 """Flags derived from the classes of options and from the sampling fields, so that none is declared twice."""
 
+import json
+import re
 import sys
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from collections.abc import Sequence
 from dataclasses import fields
 from types import NoneType, UnionType
 from typing import Any, NoReturn, TypeVar, get_args, get_origin, get_type_hints
@@ -9,6 +12,8 @@ from typing import Any, NoReturn, TypeVar, get_args, get_origin, get_type_hints
 from jaxinfer.sampling import FIELDS, SamplingParams
 
 Options = TypeVar("Options")
+
+TOKEN_COUNTS = ("max_model_len", "kv_cache_tokens", "max_step_tokens")
 
 
 class Parser(ArgumentParser):
@@ -25,7 +30,32 @@ def add_options(parser: ArgumentParser, title: str, options: type) -> None:
     group, hints = parser.add_argument_group(title), get_type_hints(options)
     for field in fields(options):
         flags = ("--" + field.name.replace("_", "-"), *field.metadata.get("flags", ()))
-        group.add_argument(*flags, **_argument(hints[field.name], field.default, field.metadata["help"]))
+        settings = _argument(hints[field.name], field.default, field.metadata["help"])
+        if field.name in TOKEN_COUNTS:
+            settings["type"] = token_count
+        group.add_argument(*flags, **settings)
+
+
+def token_count(text: str) -> int | None:
+    """As vLLM reads it: 32k is 32,000, 32K is 32,768, and auto or -1 is the default."""
+    if text in ("auto", "-1"):
+        return None
+    if found := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", text):
+        return round(float(found[1]) * {"k": 1000, "K": 2**10, "m": 1000_000, "M": 2**20}[found[2]])
+    return int(text)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ArgumentTypeError(f"{text} is not a JSON object")
+    return value
+
+
+def with_dashes(argv: Sequence[str]) -> list[str]:
+    """A flag may be spelled with underscores."""
+    end = argv.index("--") if "--" in argv else len(argv)
+    dashed = [re.sub(r"^--\w[\w-]*(?==|$)", lambda flag: flag[0].replace("_", "-"), word) for word in argv[:end]]
+    return [*dashed, *argv[end:]]
 
 
 def read_options(options: type[Options], args: Namespace) -> Options:
@@ -60,5 +90,7 @@ def _argument(hint: Any, default: Any, doc: str) -> dict[str, Any]:
         return {"action": BooleanOptionalAction, "help": doc}
     if get_origin(hint) in (tuple, list):
         return {"action": "extend", "nargs": "+", "metavar": "TEXT", "help": doc}
+    if get_origin(hint) is dict:
+        return {"type": json_object, "metavar": "JSON", "help": doc}
     kind = hint if isinstance(hint, type) else str
     return {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT"), "help": doc}

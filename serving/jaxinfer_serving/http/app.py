@@ -27,6 +27,8 @@ from jaxinfer_serving.http.messages import error_response, json_response
 from jaxinfer_serving.http.openapi import Upload, document
 from jaxinfer_serving.http.options import ServerOptions
 from jaxinfer_serving.http.pooling import PoolingRoutes
+from jaxinfer_serving.http.profiling import ProfileRoutes
+from jaxinfer_serving.http.request_log import ID_HEADER, RequestLog
 from jaxinfer_serving.http.routing import Operation, Router
 from jaxinfer_serving.http.storage import BatchQuery, FileQuery, StorageRoutes
 from jaxinfer_serving.native import llama_cpp, sglang
@@ -42,25 +44,28 @@ HEALTH = ("/health", "/v1/health")
 
 def create_app(service: Service, store: Store, options: ServerOptions) -> Starlette:
     batches = BatchManager(service, store)
-    operations = _operations(service, StorageRoutes(store, batches))
+    profiles = ProfileRoutes(service, options.profile_dir)
+    operations = [*_operations(service, StorageRoutes(store, batches), options), *profiles.operations()]
+    public = (*HEALTH, "/metrics") if options.public_metrics else HEALTH
     errors_of = partial(_error_shape, operations)
     on_error = partial(_on_error, errors_of)
 
     def openapi(request: Request) -> Response:
-        return json_response(document(operations, secured=options.api_key is not None, public=HEALTH))
+        return json_response(document(operations, secured=options.api_key is not None, public=public))
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
         batches.resume()
         yield
         await batches.pause()
+        profiles.finish()
 
-    middleware = []
+    middleware = [Middleware(RequestLog, polled=(*HEALTH, "/metrics"))]
     if options.allowed_origins:
-        allowed = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": [IGNORED_HEADER]}
+        allowed = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": [IGNORED_HEADER, ID_HEADER]}
         middleware.append(Middleware(CORSMiddleware, allow_origins=options.allowed_origins, **allowed))  # type: ignore[arg-type]
     if options.api_key is not None:
-        middleware.append(Middleware(RequireKey, key=options.api_key, errors_of=errors_of))
+        middleware.append(Middleware(RequireKey, key=options.api_key, public=public, errors_of=errors_of))
     routes = [
         *(Route(each.path, each.endpoint, methods=[each.method]) for each in operations),
         Route("/openapi.json", openapi),
@@ -74,8 +79,9 @@ def create_app(service: Service, store: Store, options: ServerOptions) -> Starle
     )
 
 
-def _operations(service: Service, storage: StorageRoutes) -> list[Operation]:
-    router, completions, inspection = Router(service), CompletionRoutes(service), InspectionRoutes(service)
+def _operations(service: Service, storage: StorageRoutes, options: ServerOptions) -> list[Operation]:
+    router, completions = Router(service), CompletionRoutes(service)
+    inspection = InspectionRoutes(service, options.step_timeout)
     return [
         router.generating(CHAT, ChatBody, completions.chat),
         router.generating(COMPLETIONS, CompletionBody, completions.complete),
@@ -126,8 +132,8 @@ async def _on_error(errors_of: Callable[[str], ErrorShape], request: Request, er
 class RequireKey:
     """Pure ASGI, because `BaseHTTPMiddleware` would hide disconnects from the generation routes."""
 
-    def __init__(self, app: ASGIApp, key: str, errors_of: Callable[[str], ErrorShape]) -> None:
-        self._app, self._key, self._errors_of = app, key.encode(), errors_of
+    def __init__(self, app: ASGIApp, key: str, public: Sequence[str], errors_of: Callable[[str], ErrorShape]) -> None:
+        self._app, self._key, self._public, self._errors_of = app, key.encode(), public, errors_of
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or self._admits(scope["path"], Headers(scope=scope)):
@@ -139,7 +145,8 @@ class RequireKey:
 
     def _admits(self, path: str, headers: Headers) -> bool:
         # A browser cannot send a key until it has the page, which asks for one. The page's files hold no data.
-        if path in HEALTH or path.startswith("/static/") or (path == "/" and "text/html" in headers.get("accept", "")):
+        is_page = path.startswith("/static/") or (path == "/" and "text/html" in headers.get("accept", ""))
+        if is_page or path in self._public:
             return True
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = [headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""]

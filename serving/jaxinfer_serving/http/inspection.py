@@ -17,6 +17,7 @@ from jaxinfer_serving.http.messages import json_response
 from jaxinfer_serving.http.routing import WithIgnored
 from jaxinfer_serving.service import Service
 from jaxinfer_serving.wire.bodies import Body
+from jaxinfer_serving.wire.errors import Unavailable
 from jaxinfer_serving.wire.functions import with_tools
 from jaxinfer_serving.wire.replies import Json
 from jaxinfer_serving.wire.requests import TemplateEnvelope
@@ -40,12 +41,13 @@ class Detokenize(Body, frozen=True):
 
 
 class InspectionRoutes:
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, service: Service, step_timeout: float) -> None:
+        self._service, self._step_timeout = service, step_timeout
 
     async def health(self, request: Request) -> Response:
-        """200 when the server can generate; 503 while it loads, or after the engine has failed."""
-        _ = self._service.pipeline
+        """200 when the server can generate; 503 while it loads, after the engine has failed, or if a step hangs."""
+        if (age := self._service.pipeline.engine.stats().step_age) > self._step_timeout:
+            raise Unavailable(f"a step has been running for {age:.0f} s, which is over --step-timeout")
         return json_response({"status": "ok"})
 
     async def models(self, request: Request) -> Response:

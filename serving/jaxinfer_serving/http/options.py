@@ -20,6 +20,11 @@ class ServerOptions:
         None, "Folder of files and batches. Default: ~/.local/share/jaxinfer/port-PORT.", "--file-storage-pth"
     )
     drain_seconds: float = _option(20.0, "How long running requests may go on after SIGTERM.")
+    ssl_certfile: str | None = _option(None, "Serve HTTPS with this PEM certificate chain.")
+    ssl_keyfile: str | None = _option(None, "The certificate's private key, unless it is in the same file.")
+    public_metrics: bool = _option(False, "Serve /metrics without the API key.")
+    step_timeout: float = _option(300.0, "Seconds that one step may take before /health answers 503.")
+    profile_dir: str | None = _option(None, "Folder for traces; it turns on /start_profile and /stop_profile.")
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
@@ -28,6 +33,10 @@ class ServerOptions:
             raise InvalidOption("the API key must not be empty, nor start or end with a space")
         if not 0 <= self.drain_seconds <= 86_400:
             raise InvalidOption(f"drain_seconds={self.drain_seconds} must be from 0 to 86400")
+        if self.ssl_keyfile is not None and self.ssl_certfile is None:
+            raise InvalidOption("--ssl-keyfile needs --ssl-certfile")
+        if not self.step_timeout > 0:
+            raise InvalidOption(f"step_timeout={self.step_timeout} must be above 0")
         for origin in self.allowed_origins:
             if origin != "*" and ("://" not in origin or origin.count("/") != 2):
                 raise InvalidOption(f"origin {origin!r} must look like https://example.com:8080, or be '*'")

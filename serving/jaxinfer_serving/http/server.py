@@ -16,8 +16,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import uvicorn
+from starlette.applications import Starlette
 
 from jaxinfer.errors import InvalidOption
+from jaxinfer_serving import monitor
 from jaxinfer_serving.batch.store import Store
 from jaxinfer_serving.http.app import create_app
 from jaxinfer_serving.http.options import ServerOptions
@@ -40,21 +42,24 @@ class Server:
         with ExitStack() as resources:
             listener = resources.enter_context(_listen(options.host, options.port))
             port = listener.getsockname()[1]
-            self.url = f"http://[{options.host}]:{port}" if ":" in options.host else f"http://{options.host}:{port}"
+            host = f"[{options.host}]" if ":" in options.host else options.host
+            self.url = f"{'https' if options.ssl_certfile else 'http'}://{host}:{port}"
             self.store = resources.enter_context(closing(_open_store(options.file_storage_path, port)))
-            app = create_app(service, self.store, options)
+            _check_profile_dir(options.profile_dir)
+            self._uvicorn = uvicorn.Server(_configure(create_app(service, self.store, options), options))
             self._resources = resources.pop_all()
-        # The idle timeout is longer than any usual client's, so the server never closes a connection being reused.
-        config = uvicorn.Config(app, log_config=None, access_log=False, ws="none", timeout_keep_alive=75)
-        config.backlog, config.timeout_graceful_shutdown = BACKLOG, int(options.drain_seconds) + LAST_WORDS_SECONDS
-        config.loop = "asyncio"  # it lets the engine's thread run during each write, which uvloop does not
-        self._uvicorn = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._uvicorn.run, args=([listener],), name="http", daemon=True)
         self._thread.start()
 
     def wait(self) -> None:
+        """Until the server stops, logging the engine's load meanwhile."""
+        engine = self._service.pipeline.engine
+        stats, since = engine.stats(), time.monotonic()
         while self._thread.is_alive():
             time.sleep(0.2)  # not `join`: interrupting that can leave a live thread marked as stopped
+            if (seconds := time.monotonic() - since) >= monitor.PERIOD_SECONDS:
+                before, stats, since = stats, engine.stats(), since + seconds
+                monitor.log_load(before, stats, seconds)
 
     def close(self) -> None:
         """Stop listening, give running requests their time, and end the rest with an error."""
@@ -82,6 +87,28 @@ def serve(service: Service, options: ServerOptions, load: Callable[[], Pipeline]
             raise OSError("the HTTP server stopped by itself; see the log above")
         except KeyboardInterrupt:
             logger.info("Stopping; running requests have %g s to finish", options.drain_seconds)
+
+
+def _configure(app: Starlette, options: ServerOptions) -> uvicorn.Config:
+    # The idle timeout is longer than any usual client's, so the server never closes a connection being reused.
+    config = uvicorn.Config(app, log_config=None, access_log=False, ws="none", timeout_keep_alive=75)
+    config.backlog, config.timeout_graceful_shutdown = BACKLOG, int(options.drain_seconds) + LAST_WORDS_SECONDS
+    config.loop = "asyncio"  # it lets the engine's thread run during each write, which uvloop does not
+    config.ssl_certfile, config.ssl_keyfile = options.ssl_certfile, options.ssl_keyfile
+    try:
+        config.load()
+    except OSError as error:
+        files = " and ".join(filter(None, [options.ssl_certfile, options.ssl_keyfile]))
+        raise InvalidOption(f"cannot read a certificate and its key, in PEM, from {files}: {error}") from None
+    return config
+
+
+def _check_profile_dir(path: str | None) -> None:
+    try:
+        if path is not None:
+            Path(path).expanduser().mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InvalidOption(f"cannot keep traces in {path}: {error.strerror}; choose a --profile-dir") from None
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from jaxinfer.errors import EngineError, InvalidRequest, Overloaded
+from jaxinfer_serving.request_record import note_failure
 
 logger = logging.getLogger(__name__)
 
@@ -55,4 +56,5 @@ def failure(error: BaseException) -> Failure:
         if not isinstance(error, EngineError):
             logger.error("A request failed", exc_info=error)
             message = f"internal error ({type(error).__name__}); the server's log has the details"
+    note_failure(message)
     return Failure(status, {"error": {"message": message, "type": kind, "param": param, "code": code}})
