@@ -51,7 +51,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expected(model, tmp_path_factory):
-    options = EngineOptions(dtype="float32", tp=1, max_num_seqs=8, max_step_tokens=8)
+    options = EngineOptions(dtype="float32", tp=1, max_num_seqs=1, max_step_tokens=1)
     with serving(Pipeline.load(model, options), tmp_path_factory.mktemp("storage")) as client:
         return [client.post(COMPLETIONS, **body) for body in BODIES]
 
@@ -107,7 +107,7 @@ def retrained(model, folder):
 @pytest.mark.parametrize(
     ("flags", "behaviour", "count", "signals"),
     [
-        (MESHES["ep"], "no_warm_up", UNWARMED, [(0, SIGTERM)]),
+        ([*MESHES["ep"], "--max-num-seqs", 2], "no_warm_up", UNWARMED, [(0, SIGTERM)]),
         (
             MESHES["dp"] + ONE_SHAPE,
             "tpu_numbering",
@@ -133,12 +133,12 @@ def test_two_hosts_serve_as_one_does_and_drain_on_a_signal(model, expected, tmp_
         assert_same(pool.map(lambda body: client.post(COMPLETIONS, **body), BODIES[:count]), expected[:count])
         assert_pools_as_transformers(client)
 
-        reply = pool.submit(client.post, COMPLETIONS, prompt="a", max_tokens=200, ignore_eos=True)
+        reply = pool.submit(client.post, COMPLETIONS, prompt="a", n=4, max_tokens=200, ignore_eos=True)
         until(lambda: client.metric("requests_processing"))
         for index, number in signals:
             hosts.processes[index].send_signal(number)
         assert not reply.done()
-        assert reply.result()["usage"]["completion_tokens"] == 200
+        assert reply.result()["usage"]["completion_tokens"] == 4 * 200
         assert hosts.exits() == [0, 0]
 
 
