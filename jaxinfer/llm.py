@@ -199,6 +199,13 @@ class LLM:
         """
         self._pipeline.engine.update_params(tree)
 
+    def save(self, folder: str | PathLike[str]) -> None:
+        """Write the present weights, the config and the tokenizer to a new folder, which loads on any mesh."""
+        from jaxinfer.models.convert import local_target, write_orbax
+
+        target, engine = local_target(folder), self._pipeline.engine
+        write_orbax(target, engine.canonical_tensors(), {}, self._pipeline.folder, engine.config, self._progress)
+
     def warm_up(self) -> None:
         """Compile every shape now, so that no later call has to wait."""
         self._pipeline.engine.warm_up(progress=self._progress)

@@ -81,7 +81,7 @@ def commands():
 
 def routes():
     with tempfile.TemporaryDirectory() as folder, closing(Store(Path(folder))) as store:
-        app = create_app(Service("model", []), store, ServerOptions())
+        app = create_app(Service("model", []), store, ServerOptions(weights_root=folder))
     for route in sorted(app.routes, key=lambda route: route.path):
         yield from (f"route {method} {route.path}" for method in getattr(route, "methods", {"GET"}) - {"HEAD"})
 

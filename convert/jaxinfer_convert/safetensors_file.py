@@ -1,4 +1,4 @@
-"""The header of a safetensors file.
+"""Safetensors files: reading a header, and writing a checkpoint.
 
 The `safetensors` library keeps a whole file mapped, so every page that it has read counts as the process's memory,
 and its NumPy reader lacks the 8-bit floats. The format is only a length, a JSON header and the data.
@@ -7,18 +7,20 @@ and its NumPy reader lacks the 8-bit floats. The format is only a length, a JSON
 import json
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-from jaxinfer_convert.files import CheckpointError, open_file
+from jaxinfer_convert.files import WEIGHT_FILES, CheckpointError, open_file
 from jaxinfer_convert.ranged import Ranged, RemoteFile
 from jaxinfer_convert.stored import Stored, row_major
-from jaxinfer_convert.tensor import Shape
+from jaxinfer_convert.tensor import Shape, Tensor
 
+SHARD_BYTES = 5 * 10**9  # only a single tensor that is larger makes a larger file
+_WRITE_BYTES = 64 << 20  # held in memory at a time, unless one row or expert is more
 _MAX_HEADER = 100_000_000  # the format's own limit
 _DTYPES = {
     "F64": np.float64,
@@ -59,6 +61,53 @@ def open_safetensors(path: Path) -> dict[str, Stored]:
 def open_remote_safetensors(file: RemoteFile) -> dict[str, Ranged]:
     entries = _read_header(str(file), file.size, lambda start, stop: bytes(file.read(start, stop)))
     return {name: Ranged(shape, dtype, name, file, at) for name, (shape, dtype, at) in entries.items()}
+
+
+def write_safetensors(folder: Path, tensors: Mapping[str, Tensor], on_written: Callable[[], object]) -> None:
+    """As one file, or as shards with an index."""
+    shards: list[dict[str, Tensor]] = []
+    room = -1
+    for name, tensor in tensors.items():
+        if tensor.nbytes > room:
+            shards.append({})
+            room = SHARD_BYTES
+        shards[-1][name] = tensor
+        room -= tensor.nbytes
+    if len(shards) == 1:
+        return _write_file(folder / WEIGHT_FILES[0], tensors, on_written)
+    weight_map = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        _write_file(folder / file, shard, on_written)
+        weight_map |= dict.fromkeys(shard, file)
+    index = {"metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())}, "weight_map": weight_map}
+    (folder / f"{WEIGHT_FILES[0]}.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _write_file(path: Path, tensors: Mapping[str, Tensor], on_written: Callable[[], object]) -> None:
+    codes = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
+    in_order = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)  # so that each is aligned
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for name, tensor in in_order:
+        span = [start, start + tensor.nbytes]
+        header[name] = {"dtype": codes[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+        start += tensor.nbytes
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, tensor in in_order:
+            for rows in _runs_of_rows(tensor):
+                file.write(tensor.read(rows).reshape(-1).view(np.uint8).data)
+            on_written()
+
+
+def _runs_of_rows(tensor: Tensor) -> list[tuple[slice, ...]]:
+    if tensor.nbytes <= _WRITE_BYTES:
+        return [()]
+    rows = max(1, _WRITE_BYTES * tensor.shape[0] // tensor.nbytes)
+    return [(slice(first, first + rows),) for first in range(0, tensor.shape[0], rows)]
 
 
 def _read_header(path: str, size: int, read: Callable[[int, int], bytes]) -> dict[str, _Entry]:

@@ -44,6 +44,10 @@ class Tensor(ABC):
         """The dotted PyTorch paths of the modules that this tensor is made from."""
         return tuple(dict.fromkeys(path for source in self.sources for path in source.paths))
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def read(self, index: Sequence[slice] = (), dtype: DTypeLike | None = None) -> np.ndarray:
         """`self[index]` in a fresh array. Axes that `index` leaves out are read whole."""
         box = self.box(index)

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
+from jaxinfer_convert.tensor import Tensor
 
 from jaxinfer.cache.groups import ceil_div
 from jaxinfer.engine.mesh_choice import best_mesh
@@ -49,6 +50,7 @@ class EngineConfig:
     kernels: Kernels
     model: Decoder  # its params are lazy
     sizes: Sizes
+    tensors: Mapping[str, Tensor]  # the canonical ones, which those params are made of
     drafter: Lookup | DraftModel | None = None
 
     @classmethod
@@ -79,7 +81,7 @@ class EngineConfig:
             model = Decoder(config, weights, mesh, kernels, dp_attention)
         draft_model = build_drafter(mesh, kernels, dp_attention) if build_drafter else None
         sizes = _choose_sizes(config, model, draft_model, mesh, kernels, options, memory)
-        engine_config = cls(config, mesh, kernels, model, sizes)
+        engine_config = cls(config, mesh, kernels, model, sizes, weights.taken)
         if not options.speculate:
             return engine_config
         most = _count_drafts(options, sizes)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import numpy as np
+from jaxinfer_convert.tensor import Tensor
 
 from jaxinfer import exiting
 from jaxinfer.engine import startup, warmup
@@ -160,6 +161,16 @@ class Engine:
         """Swap the weights, once the requests under way have finished with the old ones."""
         self._change_params(self._weights.change_to(tree))
 
+    def load_weights(self, folder: Path) -> int:
+        """As `update_params`, from a checkpoint of the same model. Returns how many new sequences had to wait."""
+        if self._runner.relay:
+            raise InvalidOption("the other hosts cannot be sent new weights; restart the job with them")
+        return self._change_params(self._weights.change_to_folder(folder))
+
+    def canonical_tensors(self) -> dict[str, Tensor]:
+        """The present weights, whatever changes them later."""
+        return self._weights.canonical(self._call(lambda: jax.tree.map(lambda array: array, self._runner.params)))
+
     def flush_cache(self) -> None:
         """Forget every cached prefix. Running requests keep their pages."""
         self._call(self._forget_prefixes)
@@ -178,13 +189,14 @@ class Engine:
         if exiting.wait_for(self._thread):
             atexit.unregister(self.close)
 
-    def _change_params(self, change: Change) -> None:
-        def swap() -> None:
+    def _change_params(self, change: Change) -> int:
+        def swap() -> int:
             self._forget_prefixes()
             with explaining_out_of_memory():
                 self._runner.change_params(change)
+            return self._posted
 
-        self._call(swap, when_idle=True)
+        return self._call(swap, when_idle=True)
 
     def _forget_prefixes(self) -> None:
         for scheduler in self._loop.schedulers:

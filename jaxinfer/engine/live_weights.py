@@ -1,21 +1,28 @@
 """Change the weights of a running engine, and read them back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
-from jaxinfer_convert.pieces import Contents, forwards
+from jaxinfer_convert.pieces import Assembled, Contents, backwards, forwards
 from jaxinfer_convert.quantized.packed import Packed
-from jaxinfer_convert.tensor import FLOATS
+from jaxinfer_convert.tensor import FLOATS, Tensor
 
-from jaxinfer.engine.params import Params, adopt_params
+from jaxinfer.engine.params import Params, adopt_params, stage_params
 from jaxinfer.engine.programs import Programs
 from jaxinfer.engine.shards import overwritten, pieces_of
 from jaxinfer.errors import InvalidOption
+from jaxinfer.layers.scope import Lazy
+from jaxinfer.models import Decoder, ModelConfig, open_weights, read_config
 from jaxinfer.models.layout import TRAINABLE_ROOT, Given, Layout, by_path
+from jaxinfer.models.quantization import with_quantizer
+
+_OF_THE_FILES = ("scheme", "quantizer", "notices", "has_mtp", "base")  # fields of a config that the step does not see
 
 Change = Callable[[Params], None]
 """Edits the runner's tree in place, so that each old leaf is freed as its successor is made. Making a `Change` does all
@@ -39,6 +46,36 @@ class LiveWeights:
         adopted = adopt_params(weights, self._lazy_params, self._engine_config.mesh)
         return lambda params: params.update(adopted)
 
+    def change_to_folder(self, folder: Path) -> Change:
+        """Every byte is read first, so a damaged file cannot leave the model half changed."""
+        own = self._engine_config
+        config = _config_like(own.model_config, folder)
+        decoder = Decoder(config, open_weights(folder, config), own.mesh, own.kernels, own.dp_attention)
+        old, new = by_path(self._lazy_params), by_path(nnx.to_pure_dict(nnx.state(decoder)))
+        for name in old | new:
+            if _form(old.get(name)) != _form(new.get(name)):
+                raise InvalidOption(f"{folder} has {name} in another shape or quantisation than the running model")
+        staged = stage_params(new, own.mesh)
+
+        def change(params: Params) -> None:
+            for name in old:
+                parent, key = _place(params, name)
+                parent[key] = jax.tree.map(lambda place: place(), staged.pop(name))
+
+        return change
+
+    def canonical(self, params: Params) -> dict[str, Tensor]:
+        """The canonical tree, as lazy tensors that read the devices' `params`."""
+        lazies, arrays = by_path(self._lazy_params), by_path(params)
+        if path := _first_quantised(lazies.values()):
+            raise InvalidOption(f"{path} is quantised, and cannot be saved; save floats, then convert with --quantize")
+        leaves = self._layout.leaves.items()
+        contents = backwards((leaf, pieces_of(arrays[name], lazies[name].dtype)) for name, leaf in leaves)
+        tensors = dict(self._engine_config.tensors)  # an fp8 cache's scales stay as the checkpoint has them
+        for name, pieces in contents.items():
+            tensors[name] = Assembled(tensors[name].shape, pieces[0].source.dtype, name, pieces, tensors[name].paths)
+        return tensors
+
     @cached_property
     def _layout(self) -> Layout:
         own = self._engine_config
@@ -49,10 +86,8 @@ class LiveWeights:
         edits = {name: pieces for name, leaf in self._layout.leaves.items() if (pieces := forwards(leaf, contents))}
         if not edits:
             raise InvalidOption("the model reads none of these weights, so there is nothing to update")
-        for name in edits:
-            if isinstance(lazies[name], Packed):
-                path = lazies[name].codes.paths[0]
-                raise InvalidOption(f"{path} is quantised, and takes no floats; leave it out, or load it unquantised")
+        if path := _first_quantised(lazies[name] for name in edits):
+            raise InvalidOption(f"{path} is quantised, and takes no floats; leave it out, or load it unquantised")
 
         def change(params: Params) -> None:
             for name, pieces in edits.items():
@@ -71,6 +106,30 @@ def _given(arrays: Mapping[str, Any]) -> dict[str, Given]:
         if isinstance(array, jax.Array) and array.is_deleted():
             raise InvalidOption(f"{name} has been deleted or donated; pass the array that took its place")
     return {str(name): Given(array, pieces_of(array)) for name, array in arrays.items()}
+
+
+def _config_like(running: ModelConfig, folder: Path) -> ModelConfig:
+    """The folder's, rounded as the running one is. What the step was compiled for must be the same."""
+    if any(folder.glob("adapter_model.*")):
+        raise InvalidOption(f"{folder} holds an adapter, and not a model's own weights; merge it with jaxinfer convert")
+    config = read_config(folder)
+    if quantizer := running.quantizer:
+        config = with_quantizer(config, quantizer.kind, quantizer.skip)
+    if running.long_rope:  # the engine chose by its context
+        config = replace(config, rope=running.rope)
+    for name in (field.name for field in fields(config) if field.name not in _OF_THE_FILES):
+        if (theirs := getattr(config, name)) != (ours := getattr(running, name)):
+            raise InvalidOption(f"{folder} has {name}={theirs!r}, but the running model has {ours!r}")
+    return config
+
+
+def _form(weight: Lazy | Packed | None) -> object:
+    parts, structure = jax.tree.flatten(weight)
+    return structure, [(part.shape, part.dtype) for part in parts]
+
+
+def _first_quantised(weights: Iterable[Lazy | Packed]) -> str | None:
+    return next((weight.codes.paths[0] for weight in weights if isinstance(weight, Packed)), None)
 
 
 def _place(params: Params, path: str) -> tuple[Params, str | int]:

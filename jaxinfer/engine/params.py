@@ -1,7 +1,7 @@
 """The param tree's way onto the devices, and its way to and from the user."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -111,6 +111,18 @@ def load_params(lazy_params: Params, mesh: Mesh, progress: bool = False) -> Para
         readers.shutdown(cancel_futures=True)
 
 
+def stage_params(lazy_params: Params, mesh: Mesh) -> Params:
+    """Read everything into the host's memory. Each leaf of the result is a function that puts it on the devices."""
+    lazies, tree = jax.tree.flatten(lazy_params)
+    huge_pages = HugePages()
+
+    def stage(lazy: Lazy) -> Callable[[], jax.Array]:
+        return partial(_place, lazy, mesh, list(_read(lazy, mesh, huge_pages)))
+
+    with ThreadPoolExecutor(READERS) as readers:
+        return jax.tree.unflatten(tree, readers.map(stage, lazies))
+
+
 def public_params(params: Params, lazy_params: Params) -> Params:
     """The same memory, with each weight in its real type."""
     return jax.tree.map(lambda array, lazy: _view(array, lazy.dtype), params, lazy_params)
@@ -147,14 +159,20 @@ def _local_slices(lazy: Lazy, mesh: Mesh) -> list[tuple[Box, list[jax.Device]]]:
 
 
 def _load(lazy: Lazy, mesh: Mesh, huge_pages: HugePages) -> jax.Array:
-    target = abstract_param(lazy, mesh)
-    shards = []
+    return _place(lazy, mesh, _read(lazy, mesh, huge_pages))
+
+
+def _read(lazy: Lazy, mesh: Mesh, huge_pages: HugePages) -> Iterator[tuple[np.ndarray, list[jax.Device]]]:
     for box, devices in _local_slices(lazy, mesh):
-        piece = lazy.read(box).view(target.dtype)
-        if devices[0].platform == "cpu":
-            piece = huge_pages.move(piece)
+        piece = lazy.read(box).view(abstract_param(lazy, mesh).dtype)
+        yield huge_pages.move(piece) if devices[0].platform == "cpu" else piece, devices
+
+
+def _place(lazy: Lazy, mesh: Mesh, slices: Iterable[tuple[np.ndarray, list[jax.Device]]]) -> jax.Array:
+    shards = []
+    for piece, devices in slices:
         shards += jax.block_until_ready([jax.device_put(piece, device, may_alias=True) for device in devices])
-    return jax.make_array_from_single_device_arrays(lazy.shape, target.sharding, shards)
+    return jax.make_array_from_single_device_arrays(lazy.shape, abstract_param(lazy, mesh).sharding, shards)
 
 
 def _view(array: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from jaxinfer_convert import locate
@@ -34,6 +35,8 @@ __all__ = ["Job", "Pipeline"]
 
 class Pipeline:
     """Thread-safe. Every method but `close` may be slow and raise InvalidRequest: call them off the event loop."""
+
+    folder: Path  # of the config and the tokenizer, after `load`
 
     def __init__(
         self, engine: Engine, model: TextModel, defaults: SamplingParams | None = None, recipe: Recipe | None = None
@@ -86,6 +89,7 @@ class Pipeline:
         extras |= {"vocabulary": vocabulary, "end_ids": text.end_ids, "progress": progress, "leader": leader}
         pipeline = cls(Engine.load(files, options, **extras), text, defaults, Recipe.read(files.folder, files.name))
         pipeline.commit = files.commit
+        pipeline.folder = files.folder.absolute()
         return pipeline
 
     def chat(self, request: ChatRequest) -> Job:

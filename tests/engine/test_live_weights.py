@@ -10,16 +10,22 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
+from jaxinfer_convert import CheckpointError
+from safetensors.numpy import load_file
 
 import jaxinfer
 from jaxinfer.engine import live_weights
 from jaxinfer.errors import InvalidOption
+from jaxinfer.models import open_weights, read_config
+from jaxinfer.models.convert import convert
 from jaxinfer.models.layout import by_path
+from jaxinfer.models.trainable import plain_decoder
 from tests.engine.driver import compilations
 from tests.models.engines import TOLERANCE, load
 from tests.models.params import build, lazy_params
 from tests.reference import tiny
 from tests.reference.tiny_configs import CONFIGS
+from tests.text.scripted import write_scripted
 from tests.tiers import tiers
 
 QUERY, NORM = "model.layers.0.self_attn.q_proj.weight", "model.norm.weight"
@@ -50,6 +56,12 @@ def assert_holds(engine, folder, **mesh):
         np.testing.assert_array_equal(np.asarray(held[name]), lazy.read(), err_msg=name)
 
 
+def canonical(folder):
+    weights = open_weights(folder, config := read_config(folder))
+    plain_decoder(config, weights, "float32")
+    return weights.taken
+
+
 def scattered(array):
     """Over two devices that are not the engine's first, along the last axis if that divides."""
     mesh = Mesh(jax.devices()[:1:-1], ("trainer",))
@@ -58,14 +70,18 @@ def scattered(array):
 
 
 @pytest.mark.parametrize("name", tiers(FAMILIES, slow=["gpt_oss", "deepseek_v3"]))
-def test_a_trainers_state_and_a_checkpoints_tensors_are_arranged_for_the_mesh(name, tmp_path):
+def test_a_trainers_state_and_a_checkpoints_tensors_are_arranged_for_the_mesh_and_back(name, tmp_path):
     mesh = {"ep": 2, "tp": 2} if name in ("gpt_oss", "qwen3_moe") else SHARDED
     new = tiny.write_folder(tmp_path / "new", CONFIGS[name], retrained(name))
     with load(tiny.checkpoint(name), **mesh, dtype="bfloat16") as engine:
         engine.update_params(jaxinfer.load_model(new))
         assert_holds(engine, new, **mesh)
+        saved, wanted = engine.canonical_tensors(), canonical(new)
         engine.update_params(tiny.tensors(name))
         assert_holds(engine, tiny.checkpoint(name), **mesh)
+    assert saved.keys() == wanted.keys()
+    for key, tensor in saved.items():
+        np.testing.assert_array_equal(tensor.read(), wanted[key].read(dtype=tensor.dtype), err_msg=key)
 
 
 def test_one_expert_or_all_of_them_fused_can_come_from_other_devices_without_passing_the_host(tmp_path):
@@ -144,3 +160,31 @@ def test_a_tied_table_has_one_value_and_a_quantised_weight_takes_no_floats():
         with pytest.raises(InvalidOption, match=r"layers\.0\..*_proj is quantised"):
             engine.update_params(tiny.tensors("llama_tied"))
         np.testing.assert_array_equal(engine.params["embed"]["table"], table.astype(np.float32))
+
+
+def test_saved_weights_give_the_same_logits_on_another_mesh(tmp_path):
+    source, prompt = write_scripted(tmp_path / "source"), list(range(8))
+    shapes = {name: array.shape for name, array in load_file(source / "model.safetensors").items()}
+    new = tiny.draw(CONFIGS["llama"] | {"torch_dtype": "float32"}, shapes, seed=1)
+    sizes = {"dtype": "float32", "dp": 1, "max_num_seqs": 1, "max_step_tokens": 8}
+    with jaxinfer.LLM(source, tp=2, **sizes) as llm:
+        llm.update_params(new)
+        (source / "model.safetensors").unlink()
+        llm.save(tmp_path / "saved")
+        with pytest.raises(CheckpointError, match="already exists"):
+            llm.save(tmp_path / "saved")
+        logits, tokens = llm.logits(prompt), llm.tokenize("Two and two")
+    with jaxinfer.LLM(tmp_path / "saved", tp=1, **sizes) as llm:
+        np.testing.assert_allclose(llm.logits(prompt), logits, atol=TOLERANCE)
+        assert llm.tokenize("Two and two") == tokens
+    convert(tmp_path / "saved", tmp_path / "exported", to="safetensors")
+    np.testing.assert_equal(load_file(tmp_path / "exported" / "model.safetensors"), new)
+
+
+def test_a_quantised_engine_rounds_a_folders_weights_as_it_did_its_own_and_is_not_saved(tmp_path):
+    new = tiny.write_folder(tmp_path, CONFIGS["llama"], retrained("llama"))
+    with load(tiny.checkpoint("llama"), quantize="int4") as engine, load(new, quantize="int4") as fresh:
+        engine.load_weights(new)
+        jax.tree.map(np.testing.assert_array_equal, engine.params, fresh.params)
+        with pytest.raises(InvalidOption, match="is quantised, and cannot be saved"):
+            engine.canonical_tensors()

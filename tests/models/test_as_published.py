@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -95,3 +96,16 @@ def test_a_tree_that_orbax_saved_again_loads(quantize, zarr3, tmp_path):
         checkpointer.save(second / "weights", tree)
     assert (second / "weights" / "manifest.ocdbt").exists()
     assert_same_params(second, first, ep=2, tp=2)
+
+
+def test_a_tree_that_was_edited_on_devices_and_saved_over_itself_loads(tmp_path):
+    convert(tiny.checkpoint("llama"), tmp_path)
+    by_rows = jax.NamedSharding(jax.make_mesh((2,), ("rows",)), jax.P("rows"))
+    with ocp.StandardCheckpointer() as checkpointer:
+        tree = jax.device_put(checkpointer.restore(tmp_path / "weights"))
+        out = tree["layers"]["0"]["attention"]["out"]
+        edited = (2 * np.asarray(out["weight"])).astype(jax.numpy.bfloat16)
+        out["weight"] = jax.device_put(edited, by_rows)
+        checkpointer.save(tmp_path / "weights", tree, force=True)
+    weights = tiny.tensors("llama") | {"model.layers.0.self_attn.o_proj.weight": edited}
+    assert_same_params(tmp_path, tiny.write_folder(tmp_path / "expected", CONFIGS["llama"], weights))

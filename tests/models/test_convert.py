@@ -129,7 +129,7 @@ def test_disk_that_fills_after_the_weights_leaves_nothing(tmp_path, monkeypatch)
     def full(*args):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(shutil, "copyfile", full)
+    monkeypatch.setattr(Path, "write_bytes", full)
     with pytest.raises(CheckpointError, match="No space left on device"):
         convert(tiny.checkpoint("llama"), tmp_path / "out")
     assert not any(tmp_path.iterdir())

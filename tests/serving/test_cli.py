@@ -97,6 +97,8 @@ def test_llama_cpps_sampler_flags_set_only_their_fields():
         ("serve m --tp 0", "tp=0"),
         ("serve m --top-p 2", "top_p=2"),
         ("serve m --port 70000", "70000"),
+        ("serve m --weights-root missing", "not a folder"),
+        ("serve m --weights-root . --coordinator 127.0.0.1:1 --num-processes 2 --process-id 0", "one host"),
         ("serve m --api-key=", "empty"),
         ("serve m --allowed-origins example.com", "https://"),
         ("chat m --max-tokens -5", "max_tokens=-5"),

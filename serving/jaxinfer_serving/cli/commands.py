@@ -137,6 +137,8 @@ def build_parser() -> ArgumentParser:
     command.add_argument("--quantize", metavar="KIND", help="Round the weights to int8, or to int4 in groups of 32.")
     doc = "Modules to leave as floats: dotted paths or parts of them, with *."
     command.add_argument("--quantize-skip", action="extend", nargs="+", default=[], metavar="PATTERN", help=doc)
+    doc = "The format to write; transformers reads safetensors. Default: orbax."
+    command.add_argument("--to", choices=("orbax", "safetensors"), default="orbax", help=doc)
     command.add_argument("--dry-run", action="store_true", help="Print the mapping of tensor names; write nothing.")
 
     command = add(plan, "--target TARGET", generates=False)
@@ -171,6 +173,8 @@ def serve(args: Namespace) -> None:
     """Serve OpenAI's API and a chat page."""
     if args.api_key is None:
         args.api_key = os.environ.get("JAXINFER_API_KEY") or None
+    if args.weights_root and read_options(ClusterOptions, args).enabled:
+        raise ValueError("--weights-root is for one host, since the others cannot be sent new weights; drop it")
     options, load = read_options(ServerOptions, args), _loader(args, warm=True)
 
     from jaxinfer_serving.http import server
@@ -213,11 +217,11 @@ def batch(args: Namespace) -> None:
 
 
 def convert(args: Namespace) -> None:
-    """Write a self-contained Orbax checkpoint."""
+    """Write a self-contained Orbax checkpoint, or safetensors."""
     from jaxinfer.models import convert
 
     options = {"revision": args.revision, "quantize": args.quantize, "quantize_skip": args.quantize_skip}
-    mapping = convert.convert(args.model, args.out, **options, dry_run=args.dry_run, progress=True)
+    mapping = convert.convert(args.model, args.out, **options, to=args.to, dry_run=args.dry_run, progress=True)
     print("\n".join(mapping) if args.dry_run else f"Wrote {args.out}")
 
 

@@ -31,7 +31,7 @@ from jaxinfer_serving.http.profiling import ProfileRoutes
 from jaxinfer_serving.http.request_log import ID_HEADER, RequestLog
 from jaxinfer_serving.http.routing import Operation, Router
 from jaxinfer_serving.http.storage import BatchQuery, FileQuery, StorageRoutes
-from jaxinfer_serving.native import llama_cpp, sglang
+from jaxinfer_serving.native import llama_cpp, sglang, weights
 from jaxinfer_serving.service import Service
 from jaxinfer_serving.wire.bodies import IGNORED_HEADER
 from jaxinfer_serving.wire.error_shapes import OPENAI_ERRORS, ErrorShape
@@ -89,6 +89,7 @@ def _operations(service: Service, storage: StorageRoutes, options: ServerOptions
         *anthropic.operations(router, service),
         *sglang.operations(router, service),
         *llama_cpp.operations(router, service),
+        *weights.operations(router, service, options.weights_root),
         *(Operation("GET", path, inspection.health) for path in HEALTH),
         Operation("GET", "/v1/models", inspection.models),
         Operation("GET", "/v1/models/{id:path}", inspection.model),

@@ -1,5 +1,6 @@
 """Server options, declared once: the flags of `jaxinfer serve` derive from these fields."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,7 @@ class ServerOptions:
     file_storage_path: str | None = _option(
         None, "Folder of files and batches. Default: ~/.local/share/jaxinfer/port-PORT.", "--file-storage-pth"
     )
+    weights_root: str | None = _option(None, "Let /update_weights_from_disk load from inside this folder.")
     drain_seconds: float = _option(20.0, "How long running requests may go on after SIGTERM.")
     ssl_certfile: str | None = _option(None, "Serve HTTPS with this PEM certificate chain.")
     ssl_keyfile: str | None = _option(None, "The certificate's private key, unless it is in the same file.")
@@ -37,6 +39,8 @@ class ServerOptions:
             raise InvalidOption("--ssl-keyfile needs --ssl-certfile")
         if not self.step_timeout > 0:
             raise InvalidOption(f"step_timeout={self.step_timeout} must be above 0")
+        if self.weights_root is not None and not os.path.isdir(os.path.expanduser(self.weights_root)):
+            raise InvalidOption(f"--weights-root {self.weights_root} is not a folder")
         for origin in self.allowed_origins:
             if origin != "*" and ("://" not in origin or origin.count("/") != 2):
                 raise InvalidOption(f"origin {origin!r} must look like https://example.com:8080, or be '*'")
