@@ -75,7 +75,7 @@ def write_safetensors(folder: Path, tensors: Mapping[str, Tensor], on_written: C
         room -= tensor.nbytes
     if len(shards) == 1:
         return _write_file(folder / WEIGHT_FILES[0], tensors, on_written)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         _write_file(folder / file, shard, on_written)

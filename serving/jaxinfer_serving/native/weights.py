@@ -23,7 +23,7 @@ class UpdateWeights(Body, frozen=True):
 class WeightsUpdate(BaseModel):
     success: bool
     message: str
-    num_paused_requests: int = Field(0, description="The sequences that were held until the new weights were in.")
+    num_paused_requests: int = Field(default=0, description="Sequences that waited for the new weights.")
 
 
 def operations(router: Router, service: Service, root: str | None) -> list[Operation]:
