@@ -18,7 +18,7 @@ import fsspec
 from rich.console import Console
 from rich.progress import track
 
-from jaxinfer_convert.files import SMALL_FILES, CheckpointError, gguf_error, matching, read_json
+from jaxinfer_convert.files import ADAPTER_CONFIG, SMALL_FILES, CheckpointError, gguf_error, matching, read_json
 
 TRANSFERS = 8  # objects copied at once
 _VERSIONS, _LOCK, _PARTIAL = ".versions.json", ".lock", ".partial-"
@@ -107,7 +107,10 @@ def _list_model(store: fsspec.AbstractFileSystem, root: str, url: str) -> dict[s
     store.invalidate_cache()
     # `exists` would hide a refusal, and listing first could walk the whole of a large bucket.
     try:
-        store.info(f"{root}/config.json")
+        try:
+            store.info(f"{root}/config.json")
+        except FileNotFoundError:
+            store.info(f"{root}/{ADAPTER_CONFIG}")
     except FileNotFoundError:
         if url.lower().endswith("gguf"):
             raise gguf_error(url) from None

@@ -40,7 +40,9 @@ MANIFEST, ORBAX_FOLDER = "jaxinfer.json", "weights"
 FORMAT_VERSION = 1
 """Of a converted folder."""
 
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+BASE_LINK = ".base"
+"""Only in the folder that `overlay.py` makes for an adapter."""
 
 SMALL_FILES = (*SIDE_FILES, MANIFEST, ADAPTER_CONFIG, *(f"{name}.index.json" for name in WEIGHT_FILES))
 """What is fetched first: enough to check the model, and to know which files hold its weights."""
@@ -116,6 +118,10 @@ def read_index(path: Path) -> dict[str, str]:
     if not isinstance(shards, dict) or not shards:
         raise CheckpointError(f"{path} has no weight_map; download the model again")
     return {name: inner_path(shard, path) for name, shard in shards.items()}
+
+
+def adapter_weights(folder: Path) -> Path | None:
+    return next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).exists()), None)
 
 
 def tower_folder(folder: Path) -> str | None:

@@ -12,16 +12,19 @@ from typing import TYPE_CHECKING
 
 from jaxinfer_convert.files import (
     ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     BUCKETS,
     MANIFEST,
     ORBAX_FOLDER,
     SMALL_FILES,
     WEIGHT_FILES,
     CheckpointError,
+    adapter_weights,
     gguf_error,
     matching,
     open_file,
     read_index,
+    read_json,
     read_manifest,
     tower_folder,
 )
@@ -42,6 +45,7 @@ class ModelFiles:
     folder: Path
     remote: Remote | None = None
     in_place: bool = False  # safetensors files that are not in `folder` are read where they lie, and not downloaded
+    base: "ModelFiles | None" = None  # of an adapter, whose own files are all here
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -52,9 +56,11 @@ class ModelFiles:
 
     @property
     def needs_download(self) -> bool:
-        return bool(self._missing)
+        return bool((self.base or self)._missing)
 
     def check_disk(self) -> None:
+        if self.base:
+            self.base.check_disk()
         if not self.remote or not self._missing:
             return
         needed, disk = sum(self._missing.values()), shutil.disk_usage(self.folder)
@@ -65,6 +71,8 @@ class ModelFiles:
             )
 
     def download(self, progress: bool = False) -> None:
+        if self.base:
+            self.base.download(progress)
         if not self.remote or not self._missing:
             return
         log.info("Downloading %.2f GB of %s to %s", sum(self._missing.values()) / 1e9, self.name, self.folder)
@@ -107,7 +115,7 @@ class ModelFiles:
 
     @cached_property
     def _absent(self) -> dict[str, int]:
-        if not self.remote:
+        if not self.remote or self.base:
             return {}
         tower = tower_folder(self.folder)
         prefixes = ["", f"{tower}/"] if tower else [""]
@@ -145,21 +153,46 @@ class ModelFiles:
 
 
 def resolve(
-    model: str | os.PathLike[str], progress: bool = False, weights: bool = True, revision: str | None = None
+    model: str | os.PathLike[str],
+    progress: bool = False,
+    weights: bool = True,
+    revision: str | None = None,
+    base_model: str | None = None,
 ) -> Path:
     """The folder of a model given as a folder, a hub id or a bucket's URL. With `weights=False` none are fetched."""
-    files = locate(model, revision)
+    files = locate(model, revision, base_model)
     if weights:
         files.check_disk()
         files.download(progress)
     return files.folder
 
 
-def locate(model: str | os.PathLike[str], revision: str | None = None) -> ModelFiles:
-    """Find a model, and fetch its config, tokenizer and other small files."""
+def locate(model: str | os.PathLike[str], revision: str | None = None, base_model: str | None = None) -> ModelFiles:
+    """Find a model, and fetch its config, tokenizer and other small files.
+
+    If it is an adapter, `base_model` takes the place of the base that it names.
+    """
+    files = _find(model, revision)
+    if _fetch_adapter(files):
+        return _with_base(files, base_model)
+    if base_model is not None:
+        raise CheckpointError(f"base_model={base_model} is for an adapter, but {files.name} is none; leave it out")
+    return _checked(files)
+
+
+def locate_adapter(adapter: str | os.PathLike[str]) -> Path:
+    """The folder of a PEFT adapter, with its weights. Its base is not looked for."""
+    files = _find(adapter, None)
+    if not _fetch_adapter(files):
+        raise CheckpointError(f"{files.name} is no PEFT adapter: it needs {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS[0]}")
+    return files.folder
+
+
+def _find(model: str | os.PathLike[str], revision: str | None) -> ModelFiles:
     name = os.fspath(model)
     if is_hub_id(model):
-        return _with_small_files(name, Snapshot.open(name, revision))
+        remote = Snapshot.open(name, revision)
+        return ModelFiles(name, remote.folder, remote)
     files = None if name.startswith(BUCKETS) else ModelFiles(name, _local_folder(name))
     if revision is not None:
         kind = "a folder" if files else "in a bucket"
@@ -168,7 +201,42 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> ModelF
         return files
     from jaxinfer_convert.bucket import Bucket  # only a bucket needs fsspec
 
-    return _with_small_files(name, Bucket.open(name))
+    bucket = Bucket.open(name)
+    return ModelFiles(name, bucket.folder, bucket)
+
+
+def _fetch_adapter(files: ModelFiles) -> bool:
+    """Whether it is one. A merged model may keep its adapter's config, which changes nothing without the weights."""
+    if not (files.folder / ADAPTER_CONFIG).exists():
+        return False
+    if files.remote and not adapter_weights(files.folder):
+        offered = files.remote.sizes()
+        if names := [name for name in ADAPTER_WEIGHTS if name in offered]:
+            files.remote.fetch(names[:1], progress=False)
+    return adapter_weights(files.folder) is not None
+
+
+def _with_base(adapter: ModelFiles, base_model: str | None) -> ModelFiles:
+    from jaxinfer_convert.overlay import overlay  # it needs NumPy, which `--help` does not
+
+    config = read_json(adapter.folder / ADAPTER_CONFIG)
+    name = base_model or config.get("base_model_name_or_path")
+    offered = adapter.remote.sizes() if adapter.remote and (adapter.folder / "config.json").exists() else None
+    whole = matching(offered or os.listdir(adapter.folder), [f"{file}*" for file in WEIGHT_FILES])
+    try:
+        if whole and base_model is None:  # the base lies beside it
+            base = _checked(adapter)
+        elif isinstance(name, str):
+            base = _checked(_find(name, None if base_model or not is_hub_id(name) else config.get("revision")))
+            if _fetch_adapter(base):
+                raise CheckpointError(f"{name} is an adapter too")
+        else:
+            raise CheckpointError(f"{ADAPTER_CONFIG} names none")
+    except CheckpointError as error:
+        remedy = "--base-model (base_model= in Python) names another"
+        raise CheckpointError(f"the base of the adapter {adapter.name} is unusable: {error}. {remedy}") from None
+    log.info("%s is an adapter, and is merged into %s", adapter.name, base.name)
+    return ModelFiles(adapter.name, overlay(adapter.folder, base.folder, adapter.name), adapter.remote, base=base)
 
 
 def is_hub_id(model: str | os.PathLike[str]) -> bool:
@@ -183,8 +251,6 @@ def _local_folder(name: str) -> Path:
         raise CheckpointError("the model's name is empty; give a folder or a hub id such as owner/name")
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
-        _refuse_adapter(path, name)
-        _require_config(path, name)
         return path
     if name.lower().endswith(".gguf"):
         raise gguf_error(name)
@@ -196,25 +262,13 @@ def _local_folder(name: str) -> Path:
     raise CheckpointError(f"there is no folder {name}")
 
 
-def _with_small_files(name: str, remote: Remote) -> ModelFiles:
-    _refuse_adapter(remote.folder, name, remote)
-    _require_config(remote.folder, name)
-    if remote.commit:
-        log.info("%s is at commit %s", name, remote.commit)
-    if tower := tower_folder(remote.folder):
-        remote.fetch([f"{glob.escape(tower)}/{file}" for file in SMALL_FILES], progress=False)
-    return ModelFiles(name, remote.folder, remote)
-
-
-def _refuse_adapter(folder: Path, model: str, remote: Remote | None = None) -> None:
-    """A merged model may keep the config of its adapter, which changes nothing without the adapter's weights."""
-    if not (folder / ADAPTER_CONFIG).exists():
-        return
-    if weights := matching(remote.sizes() if remote else os.listdir(folder), ["adapter_model.*"]):
-        raise CheckpointError(
-            f"{model} holds a PEFT adapter ({ADAPTER_CONFIG} and {weights[0]}), which cannot be applied; merge it with "
-            "PEFT's merge_and_unload, or give a folder without those two files to run the model as it is"
-        )
+def _checked(files: ModelFiles) -> ModelFiles:
+    _require_config(files.folder, files.name)
+    if files.commit:
+        log.info("%s is at commit %s", files.name, files.commit)
+    if files.remote and (tower := tower_folder(files.folder)):
+        files.remote.fetch([f"{glob.escape(tower)}/{file}" for file in SMALL_FILES], progress=False)
+    return files
 
 
 def _require_config(folder: Path, model: str) -> None:

@@ -113,8 +113,8 @@ class Weights:
         self._scheme = scheme
 
     def take(self, name: str, shape: Shape) -> Tensor:
-        choices = self._choices(name, shape)
-        rule, names = next(((rule, names) for rule, names in choices if any(map(self._has, names))), choices[0])
+        choices = self.choices(name, shape)
+        rule, names = next(((rule, names) for rule, names in choices if any(map(self.stores, names))), choices[0])
         if self._tensors and (stored := self._tensors.get(names[0])):
             rule = next((r for r, own in choices if own == names and r.source_shape(shape) == stored.shape), rule)
         sources = [self._source(source, rule.source_shape(shape), rule.transpose) for source in names]
@@ -122,13 +122,13 @@ class Weights:
         return self.taken[name]
 
     def has(self, name: str, shape: Shape) -> bool:
-        return any(self._has(source) for _, sources in self._choices(name, shape) for source in sources)
+        return any(self.stores(source) for _, sources in self.choices(name, shape) for source in sources)
 
     def forms(self, name: str, shape: Shape) -> list[Tensor]:
         """Each way in which a checkpoint may hold a canonical tensor, in the rules' order. These have no contents."""
         return [
             rule.apply([Source(rule.source_shape(shape), np.dtype(np.float32), source) for source in sources])
-            for rule, sources in self._choices(name, shape)
+            for rule, sources in self.choices(name, shape)
         ]
 
     def drops(self, name: str) -> bool:
@@ -136,7 +136,7 @@ class Weights:
 
     def find(self, name: str) -> Source | None:
         """Take a tensor that the checkpoint need not have, in whatever shape and type it is stored."""
-        for _, (source,) in self._choices(name, ()):
+        for _, (source,) in self.choices(name, ()):
             if self._tensors and source in self._tensors:
                 self.taken[name] = self._tensors[source]
                 return self._tensors[source]
@@ -157,12 +157,12 @@ class Weights:
             more = f" and {len(extra) - 1} more" if len(extra) > 1 else ""
             raise CheckpointError(f"{self._origin} has the unexpected tensor {extra[0]}{more}; check its config.json")
 
-    def _choices(self, name: str, shape: Shape) -> list[tuple[Rule, list[str]]]:
+    def choices(self, name: str, shape: Shape) -> list[tuple[Rule, list[str]]]:
         """Each rule that fits `name`, with the tensors that it would make it from."""
         choices = [(rule, names) for rule in self._rules if (names := rule.source_names(name, shape))]
         return choices or [(Rule(name, name), [name])]
 
-    def _has(self, name: str) -> bool:
+    def stores(self, name: str) -> bool:
         return self._tensors is not None and (name in self._tensors or is_quantized(name, self._tensors))
 
     def _source(self, name: str, shape: Shape, transposed: bool) -> Source:

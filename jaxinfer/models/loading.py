@@ -14,7 +14,7 @@ from jaxinfer_convert.quantized.scheme import Form, Scheme
 from jaxinfer_convert.rules import Weights
 
 from jaxinfer.layers.config import ModelConfig
-from jaxinfer.models import headless, stored_head
+from jaxinfer.models import adapted, headless, stored_head
 from jaxinfer.models.families import FAMILIES, WITH_TOWERS, family_of
 from jaxinfer.models.fields import Fields
 from jaxinfer.models.quantization import read_scheme, with_quantizer
@@ -27,6 +27,8 @@ Folder = str | os.PathLike[str]
 
 def read_config(folder: Folder, own_head: bool | None = None) -> ModelConfig:
     """`own_head` is the answer of `has_own_head`, if that is known or does not matter. Then no tensor is read."""
+    if base := adapted.base_folder(folder):
+        return adapted.with_adapter(read_config(base, own_head), Path(folder))
     fields = Fields.read(Path(folder) / "config.json")
     family = family_of(headless.as_generator(fields))
     if lacks_tower := FAMILIES[family] in WITH_TOWERS and "vision_config" in fields and _lacks_tower(folder):
@@ -45,6 +47,8 @@ def read_config(folder: Folder, own_head: bool | None = None) -> ModelConfig:
 
 def open_weights(folder: Folder, config: ModelConfig) -> Weights:
     """Reads the files' headers, and no data."""
+    if (base := adapted.base_folder(folder)) and config.base:
+        return adapted.merged(open_weights(base, config.base), config.base, Path(folder))
     in_place, folder = _headers(folder), Path(folder)
     if (folder / MANIFEST).exists():
         from jaxinfer_convert.orbax_folder import open_converted  # only converted folders need TensorStore
@@ -96,6 +100,8 @@ def has_own_head(folder: Folder, config: ModelConfig, part: int = 0, parts: int 
 
     False before the download. A file that cannot be opened is reported when the model is built.
     """
+    if (base := adapted.base_folder(folder)) and config.base:
+        return has_own_head(base, config.base, part, parts)
     if not (config.tied and config.generates):
         return False
     try:
