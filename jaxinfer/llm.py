@@ -16,6 +16,7 @@ import numpy as np
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.errors import InvalidOption, InvalidRequest
 from jaxinfer.sampling import SamplingParams
+from jaxinfer.text.adapters import Lora, names_for, with_adapters
 from jaxinfer.text.builder import MAX_CHOICES, split_prompts
 from jaxinfer.text.checks import expect, refuse
 from jaxinfer.text.choice import ChoiceSpec
@@ -70,7 +71,9 @@ class LLM:
                 self.close()
                 raise
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None, **options: Any) -> list[Result]:
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, lora: Lora = None, **options: Any
+    ) -> list[Result]:
         """Continue each prompt, which is text or token ids. The results are in order, `params.n` for each prompt.
 
         `options` are the other fields of `CompletionRequest`, such as `echo`, `regex` and `json_schema`.
@@ -81,13 +84,17 @@ class LLM:
             CompletionRequest(prompt=[prompt], params=own, **options)
             for prompt, own in zip(inputs, _each(params, len(inputs)), strict=True)
         ]
-        return self._run([spec for request in requests for spec in self._pipeline.builder.completion(request)])
+        return self._run([spec for request in requests for spec in self._pipeline.builder.completion(request)], lora)
 
     @overload
-    def chat(self, messages: Chat, params: Params = None, **options: Any) -> Result: ...
+    def chat(self, messages: Chat, params: Params = None, *, lora: Lora = None, **options: Any) -> Result: ...
     @overload
-    def chat(self, messages: Sequence[Chat], params: Params = None, **options: Any) -> list[Result]: ...
-    def chat(self, messages: Chat | Sequence[Chat], params: Params = None, **options: Any) -> Result | list[Result]:
+    def chat(
+        self, messages: Sequence[Chat], params: Params = None, *, lora: Lora = None, **options: Any
+    ) -> list[Result]: ...
+    def chat(
+        self, messages: Chat | Sequence[Chat], params: Params = None, *, lora: Lora = None, **options: Any
+    ) -> Result | list[Result]:
         """The assistant's next turn. A list of chats, or `params.n` above 1, gives a list.
 
         `options` are the other fields of `ChatRequest`, such as `tools`, `response_format` and `chat_template_kwargs`.
@@ -95,10 +102,12 @@ class LLM:
         several = _starts_with(messages, list | tuple)
         chats = messages if several else [messages]
         pairs = zip(chats, _each(params, len(chats)), strict=True)
-        results = self._run([spec for chat, own in pairs for spec in self._chat_choices(chat, own, options)])
+        results = self._run([spec for chat, own in pairs for spec in self._chat_choices(chat, own, options)], lora)
         return results if several or len(results) > 1 else results[0]
 
-    def stream(self, messages: Chat | Prompt, params: SamplingParams | None = None, **options: Any) -> Generator[Delta]:
+    def stream(
+        self, messages: Chat | Prompt, params: SamplingParams | None = None, *, lora: Lora = None, **options: Any
+    ) -> Generator[Delta]:
         """Like `chat`, or like `generate` if given a prompt, but piece by piece. Leaving the loop cancels the rest."""
         (params,) = _each(params, 1)
         if isinstance(messages, str | np.ndarray) or _starts_with(messages, Integral):
@@ -107,13 +116,14 @@ class LLM:
             specs = self._pipeline.builder.completion(CompletionRequest(prompt=prompt, params=params, **options))
         else:
             specs = self._chat_choices(messages, params, options)
+        specs = with_adapters(specs, lora, self._pipeline.engine.adapters)
 
         def deltas() -> Generator[Delta]:  # a bad request has raised by now, but nothing runs until it is read
             yield from self._pipeline.start(specs)
 
         return deltas()
 
-    def score(self, prompt: Prompt, continuations: Sequence[Prompt]) -> list[float]:
+    def score(self, prompt: Prompt, continuations: Sequence[Prompt], *, lora: Lora = None) -> list[float]:
         """The log-probability of each continuation after `prompt`.
 
         Texts are joined and then tokenized, so a token that spans the join is counted as the continuation's.
@@ -131,7 +141,7 @@ class LLM:
         starts = [len(commonprefix([context, whole])) for whole in wholes]  # noqa: RUF071
         if 0 in starts:
             raise refuse("prompt", "must have a token that all continuations leave whole: a first token has no score")
-        results = self.generate(wholes, SamplingParams(max_tokens=0, min_tokens=0, logprobs=0), echo=True)
+        results = self.generate(wholes, SamplingParams(max_tokens=0, min_tokens=0, logprobs=0), lora=lora, echo=True)
         return [
             sum((entry.logprob or 0.0 for entry in (result.logprobs or [])[start:]), 0.0)
             for result, start in zip(results, starts, strict=True)
@@ -171,9 +181,10 @@ class LLM:
         """Float32 [texts, labels]: the probabilities that a `...ForSequenceClassification` checkpoint gives."""
         return self._pipeline.pooler(Limits(truncate_prompt_tokens)).classes(_listed(texts)).run(self._pipeline.engine)
 
-    def logits(self, prompt: Prompt) -> np.ndarray:
+    def logits(self, prompt: Prompt, *, lora: Lora = None) -> np.ndarray:
         """Float32 [tokens, vocabulary], through the engine's own forward path."""
-        return self._pipeline.engine.logits(self._pipeline.builder.encode(prompt))
+        (name,) = names_for(1, lora, self._pipeline.engine.adapters)
+        return self._pipeline.engine.logits(self._pipeline.builder.encode(prompt), lora=name)
 
     def trace(self, prompt: Prompt) -> "Trace":
         """The hidden states after every layer, and each MoE layer's chosen experts and their weights."""
@@ -206,6 +217,14 @@ class LLM:
         target, engine = local_target(folder), self._pipeline.engine
         write_orbax(target, engine.canonical_tensors(), {}, self._pipeline.folder, engine.config, self._progress)
 
+    def load_lora(self, name: str, path: str | PathLike[str], *, replace: bool = False) -> None:
+        """Read a PEFT folder or hub id, which calls may then choose with `lora=name`. Nothing is compiled."""
+        self._pipeline.engine.adapters.load(name, path, replace)
+
+    def unload_lora(self, name: str) -> None:
+        """Forget an adapter, and wait for the calls that use it."""
+        self._pipeline.engine.unload_adapter(name)
+
     def warm_up(self) -> None:
         """Compile every shape now, so that no later call has to wait."""
         self._pipeline.engine.warm_up(progress=self._progress)
@@ -228,9 +247,9 @@ class LLM:
         _check_keywords(options, _CHAT_KEYWORDS, InvalidRequest)
         return self._pipeline.builder.chat(ChatRequest(messages=messages, params=params, local_images=True, **options))
 
-    def _run(self, specs: Sequence[ChoiceSpec]) -> list[Result]:
+    def _run(self, specs: Sequence[ChoiceSpec], lora: Lora = None) -> list[Result]:
         """In turns, since the engine's queue is bounded. An interrupt cancels the job that is being read."""
-        results = []
+        specs, results = with_adapters(specs, lora, self._pipeline.engine.adapters), []
         for start in range(0, len(specs), MAX_CHOICES):
             job = self._pipeline.start(specs[start : start + MAX_CHOICES])
             try:

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 
 import numpy as np
 
 from jaxinfer_convert.peft import Change, Peft
+from jaxinfer_convert.quantized.lazy import as_quantized
 from jaxinfer_convert.rules import Rule, Rules, Weights
 from jaxinfer_convert.tensor import Box, Reads, Shape, Source, Tensor
 
 FLOAT32 = np.dtype(np.float32)
 TABLE, HEAD = "embed.weight", "head.weight"
+_FUSED = (("q", "k", "v", "z", "gate", "up"), ("step", "strength"))  # those of one module run as one matmul
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,10 +97,13 @@ class Changes:
         self._used.update(names)
         return rule, [changes.get(each, Change()) for each in names]
 
+    def touches(self, name: str, shape: Shape) -> bool:
+        return any(self.peft.changes.keys() & names for _, names in self._names.choices(name, shape))
+
     def unused(self) -> list[str]:
         """Apart from those of parts that the model does not run."""
         names = [name for name in self.peft.changes if name not in self._used]
-        return [name for name in names if not any(fnmatchcase(name, drop) for drop in self._names.drops)]
+        return [name for name in names if not self._names.drops(name)]
 
 
 class MergedWeights(Weights):
@@ -117,7 +121,7 @@ class MergedWeights(Weights):
         else:
             base = self._base.take(name, shape)
             found = self._changes.find(name, shape, self._namesakes(name, base)) or (Rule(name, name), [Change()])
-        unchanged = found[1] == [Change()] and base.shape == shape
+        unchanged = found[1] == [Change()] and base.shape == shape and not self._fused_with_floats(name, base)
         self.taken[name] = base if unchanged else self._merge(base, shape, *found)
         return self.taken[name]
 
@@ -137,6 +141,12 @@ class MergedWeights(Weights):
         if unused := self._changes.unused():
             raise self._peft.error(f"changes {unused[0]}, which its base does not have")
 
+    def _fused_with_floats(self, name: str, base: Tensor) -> bool:
+        """A merged weight is not rounded again, and one matmul cannot take both codes and floats."""
+        module, _, part = name.removesuffix(".weight").rpartition(".")
+        others = [f"{module}.{other}.weight" for parts in _FUSED if part in parts for other in parts]
+        return any(self._changes.touches(other, base.shape) for other in others) and as_quantized(base) is not None
+
     def _namesakes(self, name: str, base: Tensor) -> list[str]:
         """What a rule for `name` would match, though the base uses it for something else."""
         own = {source.name for source in base.sources}
@@ -144,8 +154,10 @@ class MergedWeights(Weights):
         return [first for first in firsts if self._base.stores(first) and first not in own]
 
     def _vocabulary_change(self, name: str, shape: Shape) -> Change:
-        """In a tied model the table and the head share whatever overwrites the base, and nothing else."""
+        """In a tied model the table and the head share whatever overwrites the base, but no factors."""
         own, other = (self._change_of(each, shape) for each in (name, HEAD if name == TABLE else TABLE))
+        if self._tied and self._peft.keeps_tying and own == Change():
+            return other
         if self._tied and own.replacement is None:
             own = replace(own, replacement=other.replacement if other.in_place else None)
             own = replace(own, tokens=own.tokens or other.tokens)

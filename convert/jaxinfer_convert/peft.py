@@ -74,6 +74,10 @@ class Peft:
         """Before 0.19, PEFT took every stack of experts to be [experts, in, out]."""
         return [int(part) for part in re.findall(r"\d+", str(self._config.get("peft_version")))[:2]] < [0, 19]
 
+    @property
+    def keeps_tying(self) -> bool:
+        return bool(self._config.get("ensure_weight_tying"))
+
     def vocab_size(self) -> int | None:
         """If the folder brings a whole table or head, which may have grown."""
         ends = (change for name, change in self.changes.items() if is_vocabulary(name))

@@ -6,15 +6,23 @@ from collections.abc import Sequence
 
 
 class PrefixKeys:
-    """`keys[n]` is a digest of the salt, and of all tokens and images up to the end of page n, which must be full."""
+    """`keys[n]` is a digest of the adapter, the salt, and all tokens and images to the end of the full page n."""
 
     def __init__(
-        self, tokens: array, page_size: int, images: Sequence[tuple[int, bytes]] = (), salt: str | None = None
+        self,
+        tokens: array,
+        page_size: int,
+        images: Sequence[tuple[int, bytes]] = (),
+        salt: str | None = None,
+        adapter: bytes = b"",
     ) -> None:
-        """`tokens` may go on growing. An image is its first position and a digest of its pixels."""
+        """`tokens` may go on growing. An image is its first position and a digest of its pixels.
+
+        `adapter` is a digest of its content, since a name may come to mean other weights.
+        """
         self._tokens, self._page_size, self._images = tokens, page_size, images
         root = b"" if salt is None else hashlib.sha256(b"salt" + salt.encode(errors="surrogatepass")).digest()
-        self._chain = [root]
+        self._chain = [hashlib.sha256(b"adapter" + adapter + root).digest() if adapter else root]
 
     def __getitem__(self, page: int) -> bytes:
         while len(self._chain) <= page + 1:

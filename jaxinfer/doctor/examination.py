@@ -58,7 +58,11 @@ def examine(model: str | None, options: EngineOptions, tuning: bool = False) -> 
     """Reads only the model's config."""
     if model is None and options.revision:
         raise InvalidOption(f"revision={options.revision!r} needs a model")
-    config = read_config(resolve(model, weights=False, revision=options.revision)) if model else None
+    config = (
+        read_config(resolve(model, weights=False, revision=options.revision, base_model=options.base_model))
+        if model
+        else None
+    )
     if has_tpu():
         yield Note("On a TPU pod, run this on every worker at once: the chips start only when all the hosts have come.")
     machine, remarks = examine_machine(options)

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from jaxinfer_convert.tensor import Tensor
 
 from jaxinfer.cache.groups import ceil_div
+from jaxinfer.engine.adapters.layout import AdapterLayout
 from jaxinfer.engine.mesh_choice import best_mesh
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.engine.params import shard_of
@@ -52,6 +53,7 @@ class EngineConfig:
     sizes: Sizes
     tensors: Mapping[str, Tensor]  # the canonical ones, which those params are made of
     drafter: Lookup | DraftModel | None = None
+    adapters: AdapterLayout | None = None
 
     @classmethod
     def resolve(
@@ -80,8 +82,10 @@ class EngineConfig:
             kernels = kernels.rejecting(out_of_reach)
             model = Decoder(config, weights, mesh, kernels, dp_attention)
         draft_model = build_drafter(mesh, kernels, dp_attention) if build_drafter else None
-        sizes = _choose_sizes(config, model, draft_model, mesh, kernels, options, memory)
-        engine_config = cls(config, mesh, kernels, model, sizes, weights.taken)
+        adapters = AdapterLayout.of(config, options, mesh, kernels) if options.enable_lora else None
+        sizes = _choose_sizes(config, model, draft_model, mesh, kernels, options, memory, _slot_bytes(adapters, mesh))
+        sizes = replace(sizes, adapter_slots=adapters.slots if adapters else 0)
+        engine_config = cls(config, mesh, kernels, model, sizes, weights.taken, adapters=adapters)
         if not options.speculate:
             return engine_config
         most = _count_drafts(options, sizes)
@@ -128,6 +132,11 @@ class EngineConfig:
         return _bytes(self.state_shapes)
 
     @property
+    def slot_bytes(self) -> int:
+        """Of the adapters' slots, on one device."""
+        return _slot_bytes(self.adapters, self.mesh)
+
+    @property
     def cache_bytes(self) -> int:
         """Of the pools, on one device."""
         return _cache_bytes(self.models, self.kernels, self.sizes.blocks + 1, self.sizes.page_size)
@@ -170,6 +179,10 @@ def weight_bytes(model: Decoder | DraftModel, mesh: Mesh) -> int:
     return _bytes([shard_of(lazy, mesh) for lazy in jax.tree.leaves(nnx.state(model))])
 
 
+def _slot_bytes(adapters: AdapterLayout | None, mesh: Mesh) -> int:
+    return _bytes([shard_of(lazy, mesh) for lazy in jax.tree.leaves(adapters.lazy_params)]) if adapters else 0
+
+
 def _out_of_reach(model: Decoder, mesh: Mesh) -> dict[str, str]:
     """The operations that have a weight which the GPU kernels cannot address."""
     reason = "the GPU kernel cannot address 2 to 4 GiB of codes in one weight; split the model over more devices"
@@ -185,6 +198,7 @@ def _choose_sizes(
     kernels: Kernels,
     options: EngineOptions,
     memory: int | None,
+    slot_bytes: int,
 ) -> Sizes:
     on_cpu = kernels.hardware.runs_on_cpu
     # Ranks that share experts all wait for the longest step, and each makes room for all the others' tokens.
@@ -207,7 +221,7 @@ def _choose_sizes(
     sizes = Sizes(context, seqs, step_tokens, page_size, groups, blocks=0, cheap_padding=not kernels.native_cpu)
 
     drafts = _count_drafts(options, sizes) if options.speculate else 0
-    weights = sum(weight_bytes(each, mesh) for each in models)
+    weights = slot_bytes + sum(weight_bytes(each, mesh) for each in models)
     if groups.states:
         free = None if memory is None else int(USABLE_MEMORY * memory - weights - _working_bytes(model, sizes, drafts))
         sizes = share_out_states(sizes, options, _bytes(model.state_shapes(1, drafts)), free, on_cpu)

@@ -18,6 +18,7 @@ from jaxinfer_convert.tensor import Tensor
 
 from jaxinfer import exiting
 from jaxinfer.engine import startup, warmup
+from jaxinfer.engine.adapters.library import Library
 from jaxinfer.engine.admission import check_images, check_request
 from jaxinfer.engine.expert_load import LoadReader
 from jaxinfer.engine.live_weights import Change, LiveWeights
@@ -43,6 +44,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 MAX_WAITING = 8192
+UNLOAD_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,9 @@ class Engine:
         prefix_cache: bool = True,
         vocabulary: Vocabulary | None = None,
         end_ids: abc.Iterable[int] = (),
+        adapters: Library | None = None,
     ) -> None:
+        self.adapters = adapters or Library(runner.programs.engine_config.adapters)
         experts = LoadReader(runner) if runner.programs.engine_config.model.expert_layers else None
         self._runner, self._loop = runner, Loop(runner, prefix_cache, experts)
         self._weights = LiveWeights(runner.programs)
@@ -114,7 +118,10 @@ class Engine:
         else:
             memory = startup.open_devices(options)
             runner = startup.load_runner(Path(folder), options, memory, progress, logits_fn, drafter)
-        return cls(runner, options.prefix_cache, vocabulary, end_ids)
+        adapters = Library(runner.programs.engine_config.adapters, options.max_cpu_loras)
+        for name, path in options.adapters.items():
+            adapters.load(name, path)
+        return cls(runner, options.prefix_cache, vocabulary, end_ids, adapters)
 
     @property
     def summary(self) -> str:
@@ -146,10 +153,12 @@ class Engine:
         client = object()
         return self._post([self._sequence(request, index, sink, client) for index, request in enumerate(requests)])
 
-    def logits(self, token_ids: abc.Sequence[int], images: tuple[Image, ...] = ()) -> np.ndarray:
+    def logits(
+        self, token_ids: abc.Sequence[int], images: tuple[Image, ...] = (), lora: str | None = None
+    ) -> np.ndarray:
         """Float32 [tokens, vocab], from the steps that serve requests."""
         logits: list[np.ndarray] = []
-        self._read(token_ids, images, logits=logits)
+        self._read(token_ids, images, logits=logits, lora=lora)
         return np.concatenate(logits)
 
     def trace(self, token_ids: abc.Sequence[int]) -> Trace:
@@ -170,6 +179,12 @@ class Engine:
     def canonical_tensors(self) -> dict[str, Tensor]:
         """The present weights, whatever changes them later."""
         return self._weights.canonical(self._call(lambda: jax.tree.map(lambda array: array, self._runner.params)))
+
+    def unload_adapter(self, name: str) -> None:
+        """No new request can name it. This returns when those under way have finished."""
+        adapter = self.adapters.remove(name)
+        while self._call(lambda: self._loop.uses(adapter)):
+            time.sleep(UNLOAD_POLL_SECONDS)
 
     def flush_cache(self) -> None:
         """Forget every cached prefix. Running requests keep their pages."""
@@ -204,7 +219,8 @@ class Engine:
 
     def _sequence(self, request: Request, index: int, sink: Sink, client: object) -> Sequence:
         max_tokens, params = check_request(request, self.config, self.max_model_len), request.params
-        sequence = Sequence(request, max_tokens, self.sizes.page_size, index, sink, client)
+        adapter = None if request.lora is None else self.adapters.get(request.lora)
+        sequence = Sequence(request, max_tokens, self.sizes.page_size, index, sink, client, adapter)
         if request.images:
             sequence.indivisible = check_images(request, self.config.vision, self.sizes.max_step_tokens)
         sequence.stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._end_ids)
@@ -219,10 +235,11 @@ class Engine:
         images: tuple[Image, ...] = (),
         logits: list | None = None,
         traced: list | None = None,
+        lora: str | None = None,
     ) -> Sequence:
         """Compute every position of a prompt, so that the list given is filled."""
         done: queue.SimpleQueue[Update] = queue.SimpleQueue()
-        request = Request(token_ids, SamplingParams(max_tokens=0), score_prompt=True, images=images)
+        request = Request(token_ids, SamplingParams(max_tokens=0), score_prompt=True, images=images, lora=lora)
         sequence = self._sequence(request, 0, done.put, client=object())
         sequence.positions_to_score, sequence.logits, sequence.traced = range(len(token_ids)), logits, traced
         ticket = self._post([sequence])

@@ -21,6 +21,7 @@ class Inputs(NamedTuple):
     counts: Int[Array, " seqs"]  # of its tokens in this step
     lengths: Int[Array, " seqs"]  # those and all before them
     new_pages: Int[Array, "pages 2+tables"]  # as in `TableUpdates.entries`
+    adapters: Int[Array, " tokens"] | None = None  # each token's slot, if the engine has any
 
 
 class Read(NamedTuple):
@@ -43,7 +44,8 @@ class DraftOrder(NamedTuple):
 def field_sizes(bucket: int, sizes: Sizes) -> tuple[int, ...]:
     """Of `Inputs`, for a step of `bucket` tokens."""
     seqs = min(bucket, sizes.max_num_seqs)
-    return bucket, seqs, seqs, seqs, most_new_pages(bucket, sizes) * (2 + sizes.groups.tables)
+    adapters = (bucket,) if sizes.adapter_slots else ()
+    return bucket, seqs, seqs, seqs, most_new_pages(bucket, sizes) * (2 + sizes.groups.tables), *adapters
 
 
 def most_new_pages(bucket: int, sizes: Sizes) -> int:
@@ -56,7 +58,7 @@ def packed_size(bucket: int, sizes: Sizes) -> int:
 
 def pack(ranks: Sequence[Work], new_pages: Sequence[list[list[int]]], bucket: int, sizes: Sizes) -> np.ndarray:
     """The data ranks' inputs, one after the other."""
-    tokens_at, slots_at, counts_at, lengths_at, pages_at, size = accumulate(field_sizes(bucket, sizes), initial=0)
+    tokens_at, slots_at, counts_at, lengths_at, pages_at, *_, size = accumulate(field_sizes(bucket, sizes), initial=0)
     packed = np.zeros(len(ranks) * size, np.int32)
     for rank, work in enumerate(ranks):
         row = packed.data[rank * size :]
@@ -71,6 +73,9 @@ def pack(ranks: Sequence[Work], new_pages: Sequence[list[list[int]]], bucket: in
         _write(row, counts_at, counts)
         if new_pages[rank]:
             _write(row, pages_at, list(chain.from_iterable(new_pages[rank])))
+        if sizes.adapter_slots and counts:
+            sequences = [*work.decodes, *(chunk.sequence for chunk in work.prefills)]
+            _write(row, size - bucket, np.repeat([each.adapter_slot for each in sequences], counts).tolist())
     return packed
 
 
@@ -78,8 +83,8 @@ def unpack(packed: Int[Array, " size"], sizes: Sizes) -> Inputs:
     """One rank's."""
     bucket = next(bucket for bucket in sizes.token_buckets if packed_size(bucket, sizes) == len(packed))
     *borders, _ = accumulate(field_sizes(bucket, sizes))
-    tokens, slots, counts, lengths, new_pages = jnp.split(packed, borders)
-    return Inputs(tokens, slots, counts, lengths, new_pages.reshape(-1, 2 + sizes.groups.tables))
+    tokens, slots, counts, lengths, new_pages, *adapters = jnp.split(packed, borders)
+    return Inputs(tokens, slots, counts, lengths, new_pages.reshape(-1, 2 + sizes.groups.tables), *adapters)
 
 
 def pack_reads(ranks: Sequence[list[Read]], sizes: Sizes) -> np.ndarray:

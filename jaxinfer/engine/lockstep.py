@@ -111,7 +111,7 @@ class _FollowerStart:
     def check(self, commit: str | None) -> Facts:
         # A branch may have moved since process 0 looked, or be at an older commit in this host's cache.
         revision = commit if commit and is_hub_id(self._model) else self._options.revision
-        self.files = replace(locate(self._model, revision), in_place=True)
+        self.files = replace(locate(self._model, revision, self._options.base_model), in_place=True)
         preflight.check_download(self.files, self._options)
         return _flags(self._options)
 

@@ -7,6 +7,7 @@ import numpy as np
 from jax.profiler import TraceAnnotation
 
 from jaxinfer.cache.manager import CacheManager
+from jaxinfer.engine.adapters.slots import Adapter, AdapterSlots
 from jaxinfer.engine.expert_load import ExpertLoad, LoadReader
 from jaxinfer.engine.in_flight import InFlightStep
 from jaxinfer.engine.masks import Masks
@@ -55,11 +56,12 @@ class Loop:
         self._experts = experts
         self.runner, sizes = runner, runner.programs.sizes
         self.schedulers = []
+        self._adapters = AdapterSlots(sizes.adapter_slots)
         for _ in range(runner.ranks):
             cache = CacheManager(
                 sizes.groups, sizes.blocks, sizes.page_size, sizes.max_num_seqs, prefix_cache, sizes.snapshot_rows
             )
-            self.schedulers.append(Scheduler(cache, sizes.max_step_tokens))
+            self.schedulers.append(Scheduler(cache, sizes.max_step_tokens, self._adapters))
         self._speculator = Speculator(sizes, [each.cache for each in self.schedulers]) if sizes.drafter else None
         self._masks = Masks(runner.programs.engine_config.model_config.vocab_size)
         self._unmasked: dict[Sequence, list[int]] = {}  # tokens just drawn, which their constraints have yet to see
@@ -72,6 +74,9 @@ class Loop:
     @property
     def busy(self) -> bool:
         return self._in_flight is not None or any(each.running or each.queue.waiting for each in self.schedulers)
+
+    def uses(self, adapter: Adapter) -> bool:
+        return any(each.adapter is adapter for own in self.schedulers for each in (*own.running, *own.queue.waiting))
 
     def add(self, sequence: Sequence) -> None:
         if sequence.done:  # cancelled before it got here
@@ -146,6 +151,8 @@ class Loop:
             ranks.append(work)
             new_pages.append(updates.entries)
             saves += [(rank, copy) for copy in updates.saves]
+        for slot, adapter in self._adapters.take_loads().items():
+            self.runner.load_adapter(np.array(slot, np.int32), *adapter.arrays)
         if not any(work.tokens for work in ranks):
             return None
         if self._speculator and (order := self._speculator.order(ranks, new_pages)):

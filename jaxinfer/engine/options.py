@@ -1,10 +1,12 @@
 """Engine options, declared once: the keywords of `LLM` and the flags of the command line derive from these fields."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from jaxinfer.engine.adapters.options import named_paths
 from jaxinfer.errors import InvalidOption
 from jaxinfer.weight_options import check_revision, skip_patterns
 
@@ -54,6 +56,20 @@ class EngineOptions:
     speculate_tokens: int | None = _option(
         None, "Most guesses that a step checks for a sequence. Default: 7.", "--spec-tokens", "--speculative-num-steps"
     )
+    base_model: str | None = _option(None, "If the model is a LoRA adapter: its base. Default: the one that it names.")
+    lora: tuple[str, ...] | Mapping[str, Any] = _option(
+        (), "LoRA adapters that a request may choose, each as NAME=PATH.", "--lora-modules", "--lora-paths"
+    )
+    enable_lora: bool | None = _option(None, "Keep slots for adapters. Default: if lora names any.")
+    max_loras: int | None = _option(
+        None,
+        "Most adapters in one step. Default: those of lora, up to 4; or else 4.",
+        "--max-loras-per-batch",
+        "--max-device-loras",
+    )
+    max_lora_rank: int | None = _option(None, "Largest rank of an adapter. Default: that of lora, or else 16.")
+    max_cpu_loras: int | None = _option(None, "Most adapters that may be loaded. Default: 256.", "--max-loaded-loras")
+    lora_target_modules: tuple[str, ...] = _option((), "Modules that get slots, such as q_proj. Default: all.")
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -78,11 +94,32 @@ class EngineOptions:
         if self.page_size and self.page_size & (self.page_size - 1):
             raise InvalidOption(f"page_size={self.page_size} must be a power of two")
         self._check_speculation()
+        self._check_adapters()
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The paths in `lora`, by name."""
+        return dict(entry.split("=", 1) for entry in self.lora)
 
     @property
     def draft_checkpoint(self) -> str | None:
         """The id or folder of a drafter that is not part of the model."""
         return None if self.speculate in METHOD_NAMES else self.speculate
+
+    def _check_adapters(self) -> None:
+        if isinstance(self.base_model, PathLike):
+            object.__setattr__(self, "base_model", str(Path(self.base_model).absolute()))
+        if self.base_model is not None and not (isinstance(self.base_model, str) and self.base_model):
+            raise InvalidOption(f"base_model={self.base_model!r} must be a folder or a hub id")
+        targets = self.lora_target_modules
+        if not isinstance(targets, list | tuple) or not all(isinstance(name, str) for name in targets):
+            raise InvalidOption(f"lora_target_modules={targets!r} must be a list of names such as q_proj")
+        object.__setattr__(self, "lora", named_paths(() if self.lora is None else self.lora))
+        if self.lora and self.enable_lora is None:
+            object.__setattr__(self, "enable_lora", True)
+        for name in ("lora", "max_loras", "max_lora_rank", "max_cpu_loras", "lora_target_modules"):
+            if getattr(self, name) and not self.enable_lora:
+                raise InvalidOption(f"{name} does nothing without slots for adapters; add enable_lora=True")
 
     def _check_speculation(self) -> None:
         if isinstance(self.speculate, PathLike):

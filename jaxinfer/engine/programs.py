@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxinfer import sampling
+from jaxinfer.engine.adapters.device import with_slots
 from jaxinfer.engine.addressing import Tables, Upcoming
 from jaxinfer.engine.compiled import DEVICE, RANK, WHOLE, Program, Shape, abstract_input, gather_ranks
 from jaxinfer.engine.config import EngineConfig
@@ -38,7 +39,9 @@ class Programs:
         model, hardware = engine_config.model, engine_config.kernels.hardware
         self._on_cpu = engine_config.kernels.native_cpu
         self.lazy_params: Params = nnx.to_pure_dict(nnx.state(model))
-        specs = jax.tree.map(lambda lazy: lazy.spec, self.lazy_params)
+        adapters = engine_config.adapters
+        self._lazy_inputs = with_slots(self.lazy_params, adapters.lazy_params) if adapters else self.lazy_params
+        specs = jax.tree.map(lambda lazy: lazy.spec, self._lazy_inputs)
         self._embed_graph, self._head_graph = nnx.graphdef(model.embed), nnx.graphdef(model.head)
 
         vision = VisionPrograms(engine_config, model.vision) if model.vision else None
@@ -79,7 +82,7 @@ class Programs:
     def abstract_inputs(self, bucket: int) -> tuple[Params, Cache, Upcoming, Any]:
         """Arguments for `forward.lower`, with shapes and shardings but no memory behind them."""
         cache, sampler_state = self.allocate.abstract_results()
-        params = jax.tree.map(partial(abstract_param, mesh=self.mesh), self.lazy_params)
+        params = jax.tree.map(partial(abstract_param, mesh=self.mesh), self._lazy_inputs)
         packed = abstract_input(self.mesh, RANK, (packed_size(bucket, self.sizes),))
         return params, cache, sampler_state.upcoming, packed
 

@@ -64,6 +64,7 @@ class Request:
     background: bool = False  # gives way to every request that is not, whatever their priorities
     cache_salt: str | None = None  # prefixes are shared only under equal salts
     pooling: Pooling | None = None
+    lora: str | None = None  # the name of a loaded adapter
 
 
 class Logprobs(NamedTuple):

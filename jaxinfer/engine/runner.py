@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxinfer import sampling
+from jaxinfer.engine.adapters.device import DeviceSlots, with_slots
 from jaxinfer.engine.compiled import RANK, WHOLE, place, put
 from jaxinfer.engine.drafter import Arrays
 from jaxinfer.engine.inputs import DraftOrder
@@ -44,6 +45,8 @@ class Runner:
         self.programs, self.params = programs, params
         self.cache, self.sampler_state = programs.allocate()
         self.drafter_arrays = programs.drafter.allocate(draft_params or {}) if programs.drafter else None
+        adapters = programs.engine_config.adapters
+        self._adapters = DeviceSlots(adapters, programs.mesh) if adapters else None
         self._packed = np.zeros(0, np.int32)  # the inputs of the last forward pass
         self.relay: Callable[..., None] | None = None  # passes each command on to the other hosts
         self._logits: jax.Array | None = None
@@ -82,6 +85,12 @@ class Runner:
         padded = np.pad(blocks, ((0, self.programs.sizes.pages_per_seq - len(blocks)), (0, 0)))
         tables = self.programs.set_pages(self.cache.tables, self._put(slot), self._put(padded, WHOLE))
         self.cache = self.cache._replace(tables=tables)
+
+    @_command
+    def load_adapter(self, slot: np.ndarray, *factors: np.ndarray | None) -> None:
+        """Steps that are already launched still see what the slot held before."""
+        assert self._adapters
+        self._adapters.fill(slot, factors)
 
     @_command
     def copy_state(self, rows: np.ndarray) -> None:
@@ -132,13 +141,13 @@ class Runner:
     def forward(self, packed: np.ndarray) -> None:
         self._packed, shown, self._shown = packed, self._shown, None
         forward = self.programs.forward_for(packed, shown)
-        self.cache = forward(self.params, self.cache, self.sampler_state.upcoming, self._put(packed))
+        self.cache = forward(self._with_adapters(), self.cache, self.sampler_state.upcoming, self._put(packed))
 
     @_command
     def trace(self, packed: np.ndarray) -> list[Any]:
         """As `forward`, and returns what `Programs.trace` saw."""
         self._packed, shown, self._shown = packed, self._shown, None
-        inputs = self.params, self.cache, self.sampler_state.upcoming, self._put(packed)
+        inputs = self._with_adapters(), self.cache, self.sampler_state.upcoming, self._put(packed)
         self.cache, seen = self.programs.trace(*inputs, shown)
         return seen
 
@@ -221,7 +230,11 @@ class Runner:
         """Let go of every array. Weights that the user still holds stay valid."""
         del self.cache, self.sampler_state, self.drafter_arrays
         self.params, self._logits, self._masks = {}, None, {}
+        self._adapters = None
         self._images.clear()
+
+    def _with_adapters(self) -> Params:
+        return with_slots(self.params, self._adapters.arrays) if self._adapters else self.params
 
     def _lend(self) -> Arrays:
         return Arrays(self.params, self.cache, self.sampler_state, self.drafter_arrays)

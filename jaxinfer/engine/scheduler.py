@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jaxinfer.cache.manager import CacheManager
+from jaxinfer.engine.adapters.slots import AdapterSlots
 from jaxinfer.engine.fairness import FairQueue
 from jaxinfer.engine.sequence import Sequence
 
@@ -54,7 +55,8 @@ class Scheduler:
     A preempted sequence gives up all that it holds. Later it is admitted again, and its tokens so far are its prompt.
     """
 
-    def __init__(self, cache: CacheManager, max_step_tokens: int) -> None:
+    def __init__(self, cache: CacheManager, max_step_tokens: int, adapters: AdapterSlots | None = None) -> None:
+        self._adapters = adapters or AdapterSlots(0)
         self.cache, self.queue = cache, FairQueue()
         self.running: dict[Sequence, None] = {}
         self._max_step_tokens = max_step_tokens
@@ -91,6 +93,7 @@ class Scheduler:
         `drafts` are the most that each decode checks. They must fit in the step.
         """
         work = Work()
+        self._adapters.withdraw(self)
         unread = self._schedule_decodes(work, paused, drafts)
         if unread or self.queue.waiting:
             self._schedule_prefills(work, unread)
@@ -165,6 +168,8 @@ class Scheduler:
             return False
         if self.cache.awaits_snapshot(sequence.memory, sequence.reusable_tokens):
             return False
+        if sequence.adapter and not self._adapters.admits(sequence.adapter, self):
+            return False
         if work.prefills and any(len(run) > self._budget(work) for run in sequence.indivisible):
             return False  # the next step may have room, with no one displaced
         while (end := self._try_to_start(work, sequence)) is None:
@@ -174,6 +179,8 @@ class Scheduler:
             self._preempt(work, victim)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
+        if sequence.adapter:
+            sequence.adapter_slot = self._adapters.acquire(sequence.adapter)
         self.queue.start(sequence)
         self.running[sequence] = None
         work.admitted.append(sequence)
@@ -230,6 +237,8 @@ class Scheduler:
         """Its last pages may have been confirmed since it last grew. Its newest token may never be computed."""
         self.cache.commit(sequence.memory, min(sequence.computed, len(sequence.tokens) - 1))
         self.cache.release(sequence.memory)
+        if sequence.adapter:
+            self._adapters.release(sequence.adapter)
 
     def _budget(self, work: Work) -> int:
         return self._max_step_tokens - work.tokens

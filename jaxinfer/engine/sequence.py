@@ -13,6 +13,7 @@ from jaxinfer.speculation.acceptance import DraftRecord
 if TYPE_CHECKING:
     import numpy as np
 
+    from jaxinfer.engine.adapters.slots import Adapter
     from jaxinfer.sampling.settings import Settings
 
 
@@ -20,7 +21,14 @@ class Sequence:
     """`computed` and `length` count the steps in flight too, as if every draft in them were accepted."""
 
     def __init__(
-        self, request: Request, max_tokens: int, page_size: int, index: int, sink: Sink, client: object = None
+        self,
+        request: Request,
+        max_tokens: int,
+        page_size: int,
+        index: int,
+        sink: Sink,
+        client: object = None,
+        adapter: Adapter | None = None,
     ) -> None:
         """Sequences with the same `client` get one share of the engine between them."""
         self.request, self.index, self.sink, self.client = request, index, sink, client
@@ -42,7 +50,9 @@ class Sequence:
         self.start_time: float | None = None  # time.monotonic() then
         self.indivisible: tuple[range, ...] = ()  # images whose tokens see each other, and so must share a step
         images = [(image.start, image.digest) for image in request.images]
-        self.memory = Allocation(PrefixKeys(self.tokens, page_size, images, request.cache_salt))
+        self.adapter, self.adapter_slot = adapter, 0
+        digest = adapter.digest if adapter else b""
+        self.memory = Allocation(PrefixKeys(self.tokens, page_size, images, request.cache_salt, digest))
 
         # What a slot of the sampler is filled from.
         self.settings: Settings | None = None

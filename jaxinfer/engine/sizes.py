@@ -26,6 +26,7 @@ class Sizes:
     draft_lengths: tuple[int, ...] = ()  # that a step may check, rising. With 0 among them, the engine chooses
     drafter: Literal["lookup", "model", "head"] | None = None
     snapshots: int = 0  # of recurrent states, for the prefix cache
+    adapter_slots: int = 0
 
     @property
     def snapshot_rows(self) -> range:

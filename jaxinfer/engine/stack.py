@@ -9,10 +9,12 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array
 
+from jaxinfer.engine.adapters.device import ADAPTERS
 from jaxinfer.engine.compiled import DEVICE, RANK, Program, Shape
 from jaxinfer.engine.params import Params
 from jaxinfer.kernels.routing.spec import Routing
 from jaxinfer.layers.batch import Batch
+from jaxinfer.layers.lora import adapt
 from jaxinfer.models.decoder import Hidden, Layer, LayerFunction
 from jaxinfer.parallel.mesh import DATA
 
@@ -119,9 +121,13 @@ def module_function(graph: nnx.GraphDef) -> Callable[..., Any]:
     return call
 
 
-def _with_routing(graph: nnx.GraphDef, params: Params, *args: Any) -> tuple[Hidden, Array, Routing | None]:
-    layer = nnx.merge(graph, params)
+def _with_routing(
+    graph: nnx.GraphDef, params: Params, x: Hidden, pool: Array, batch: Batch
+) -> tuple[Hidden, Array, Routing | None]:
+    layer = nnx.merge(graph, {name: own for name, own in params.items() if name != ADAPTERS})
+    if batch.adapters is not None:
+        adapt(layer, params[ADAPTERS], batch.adapters)
     if isinstance(layer, Layer):
-        return layer.with_routing(*args)
-    x, pool = layer(*args)
+        return layer.with_routing(x, pool, batch)
+    x, pool = layer(x, pool, batch)
     return x, pool, None

@@ -137,6 +137,7 @@ class ModelConfig:
     lacks_tower: bool = False  # config.json describes one, but the checkpoint does not hold it
     scheme: Scheme | None = None  # how the checkpoint itself is quantised
     quantizer: Quantizer | None = None  # rounds float weights as they are read
+    base: "ModelConfig | None" = None  # of an adapter that is merged into it
     notices: tuple[str, ...] = field(default=(), compare=False)  # logged when the model is loaded or converted
 
     @property

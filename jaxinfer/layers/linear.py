@@ -22,7 +22,9 @@ class Linear(nnx.Module):
     @classmethod
     def replicated(cls, scope: Scope, inputs: int, outputs: int, bias: bool) -> "Linear":
         weight = scope.param(scope.take("weight", outputs, inputs), "matrix", P(None, None))
-        return cls(scope.kernels, weight, scope.float32(scope.take("bias", outputs)) if bias else None)
+        linear = cls(scope.kernels, weight, scope.float32(scope.take("bias", outputs)) if bias else None)
+        scope.note(linear, {"weight": None})
+        return linear
 
     @classmethod
     def split_outputs(cls, scope: Scope, inputs: int, outputs: Mapping[str, Split], bias: bool) -> "Linear":
@@ -33,17 +35,20 @@ class Linear(nnx.Module):
             return arrange(parts, axis=0)
 
         weight = scope.param(fused("weight", inputs), "matrix", P(MODEL, None))
-        return cls(scope.kernels, weight, scope.float32(fused("bias"), P(MODEL)) if bias else None)
+        linear = cls(scope.kernels, weight, scope.float32(fused("bias"), P(MODEL)) if bias else None)
+        scope.note(linear, {f"{name}.weight": split for name, split in outputs.items()})
+        return linear
 
     @classmethod
     def split_inputs(cls, scope: Scope, inputs: Split, outputs: int, bias: bool) -> "Linear":
         """Each device has a share of the inputs, and computes one term of a sum that the caller completes."""
         matrix = arrange([(scope.take("weight", outputs, inputs.size), inputs)], axis=1)
         weight = scope.param(matrix, "matrix", P(None, MODEL))
-        if not bias:
-            return cls(scope.kernels, weight, None)
-        once = arrange([(scope.take("bias", outputs), Split.to_first(outputs, scope.shards.count))], axis=0)
-        return cls(scope.kernels, weight, scope.float32(once, P(MODEL)))
+        first = Split.to_first(outputs, scope.shards.count)
+        once = scope.float32(arrange([(scope.take("bias", outputs), first)], axis=0), P(MODEL)) if bias else None
+        linear = cls(scope.kernels, weight, once)
+        scope.note(linear, {"weight": None}, inputs)
+        return linear
 
     def __call__(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
         y = self.kernels.linear(x, self.weight.get_value())

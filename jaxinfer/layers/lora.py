@@ -1,30 +1,29 @@
 """Many low-rank adapters beside one linear layer. Each lies in a slot, and each token says which slot it wants."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxinfer.kernels.linear import widen
 from jaxinfer.layers.linear import Linear
 
+Wanted = Bool[Array, "tokens slots*rank"]
 Factors = Mapping[str, Any]
-"""`a` is [parts * slots * rank, in]. `b` has a [slots * rank, out] for each part of a fused layer, with the scale in it."""
+"""`a` is [parts * slots * rank, in]. `b` has a scaled [slots * rank, out] for each part of a fused layer."""
 
 
-@dataclass(frozen=True)
-class SlotShape:
-    slots: int
-    rank: int  # a smaller one is padded with zeros
+def wanted_columns(chosen: Int[Array, " tokens"], slots: int, rank: int) -> Wanted:
+    """Slots count from 1, and 0 is the base."""
+    return 1 + jnp.arange(slots * rank) // rank == chosen[:, None]
 
 
 class AdaptedLinear(nnx.Module):
     """It multiplies by every slot's factors, so its cost does not depend on which tokens want which."""
 
-    def __init__(self, base: Linear, factors: Factors, wanted: Float[Array, "tokens slots*rank"]) -> None:
+    def __init__(self, base: Linear, factors: Factors, wanted: Wanted) -> None:
         self.base, self.factors, self.wanted = base, nnx.data(factors), nnx.data(wanted)
 
     def __call__(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
@@ -34,14 +33,13 @@ class AdaptedLinear(nnx.Module):
         return (y + jnp.concatenate(terms, axis=1)).astype(y.dtype)
 
 
-def adapt(layer: nnx.Module, factors: Mapping[str, Factors], slots: Int[Array, " tokens"], rank: int) -> None:
-    """Put an `AdaptedLinear` at each dotted path of a traced layer. Slots count from 1, and 0 is the base."""
+def adapt(layer: nnx.Module, factors: Mapping[str, Factors], wanted: Wanted) -> None:
+    """Put an `AdaptedLinear` at each dotted path of a traced layer."""
     for path, own in factors.items():
         *parents, name = path.split(".")
         holder = layer
         for parent in parents:
             holder = getattr(holder, parent)
-        wanted = 1 + jnp.arange(len(own["b"][0])) // rank == slots[:, None]
         setattr(holder, name, AdaptedLinear(getattr(holder, name), own, wanted))
 
 

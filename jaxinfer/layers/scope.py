@@ -1,7 +1,8 @@
 """How a layer gets its parameters: it asks a `Scope` for tensors, and declares them without reading any."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jaxinfer_convert.tensor import Source, Tensor
 
 from jaxinfer.kernels import Kernels
 from jaxinfer.layers.quantizer import Quantizer
-from jaxinfer.layers.sharding import Shards
+from jaxinfer.layers.sharding import Shards, Split
 from jaxinfer.parallel.mesh import MODEL, TENSOR
 
 Role = Literal["matrix", "experts", "table", "other"]
@@ -51,6 +52,16 @@ class Lazy:
         return f"Lazy({self.role}, {self.dtype}{list(self.shape)}, {self.spec})"
 
 
+class Projection(NamedTuple):
+    """A matrix of the checkpoint as a `Linear` holds it, alone or fused with others."""
+
+    name: str  # canonical
+    path: str  # PyTorch's
+    shape: tuple[int, ...]
+    rows: Split | None
+    columns: Split | None
+
+
 @dataclass(frozen=True)
 class Scope:
     """A place in the canonical tree. Layers must not keep it: those that are alike have to compare equal."""
@@ -60,6 +71,7 @@ class Scope:
     kernels: Kernels
     prefix: str = ""
     quantizer: Quantizer | None = None
+    projections: dict[int, list[Projection]] | None = None  # if given, each `Linear` enters its parts, by its `id`
 
     def __truediv__(self, name: str | int) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -67,6 +79,13 @@ class Scope:
     def take(self, name: str, *shape: int) -> Tensor:
         tensor = self.weights.take(self.prefix + name, shape)
         return self.quantizer(self.prefix + name, tensor) if self.quantizer else tensor
+
+    def note(self, linear: object, parts: Mapping[str, Split | None], columns: Split | None = None) -> None:
+        """`parts` are tensors that have been taken, with how their rows are dealt out."""
+        if self.projections is not None:
+            named = [(self.prefix + name, self.weights.taken[self.prefix + name], rows) for name, rows in parts.items()]
+            found = [Projection(name, tensor.paths[0], tensor.shape, rows, columns) for name, tensor, rows in named]
+            self.projections[id(linear)] = found
 
     def find(self, name: str) -> Source | None:
         return self.weights.find(self.prefix + name)

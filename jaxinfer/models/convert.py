@@ -36,6 +36,7 @@ def convert(
     out: str | os.PathLike[str],
     *,
     revision: str | None = None,
+    base_model: str | None = None,
     quantize: str | None = None,
     quantize_skip: Sequence[str] = (),
     to: str = "orbax",
@@ -52,7 +53,7 @@ def convert(
     skip = skip_patterns(quantize, quantize_skip)
     if not dry_run:
         check_vacant(target.resolve())
-    source = locate(model, revision)
+    source = locate(model, revision, base_model)
     folder = source.folder
     config = with_quantizer(read_config(folder), quantize, skip)
     if to == "safetensors":

@@ -79,13 +79,20 @@ class Model(nnx.Module):
         return states
 
 
-def load_model(model: str | PathLike[str], dtype: DTypeLike = "float32", *, revision: str | None = None) -> Model:
+def load_model(
+    model: str | PathLike[str],
+    dtype: DTypeLike = "float32",
+    *,
+    revision: str | None = None,
+    base_model: str | None = None,
+) -> Model:
     """The text model of a hub id or a folder, on JAX's default device. Quantised weights are read as floats."""
     if (name := getattr(dtype, "__name__", str(dtype))) not in DTYPES:
         raise InvalidOption(f"dtype={dtype!r} is not known; use {' or '.join(DTYPES)}")
     check_revision(revision)
-    read_config(resolve(model, weights=False, revision=revision))  # an unknown model is refused before the download
-    folder = resolve(model, revision=revision)
+    where: dict[str, Any] = {"revision": revision, "base_model": base_model and str(base_model)}
+    read_config(resolve(model, weights=False, **where))  # an unknown model is refused before the download
+    folder = resolve(model, **where)
     config = read_config(folder)
     if not config.generates:
         raise InvalidOption(f"{model} has no language-model head to give logits; LLM can embed or score with it")

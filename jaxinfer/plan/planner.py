@@ -30,7 +30,7 @@ def plan(model: str | os.PathLike[str], target: str, options: EngineOptions | No
     """Reads only `config.json`. This loads the target's compiler, so call it in a process that runs no model."""
     options = options or EngineOptions()
     chosen = replace(targets.parse(target), memory_fraction=options.memory_fraction)
-    config = read_config(resolve(model, weights=False, revision=options.revision))
+    config = read_config(resolve(model, weights=False, revision=options.revision, base_model=options.base_model))
     try:
         engine_config = resolve_config(config, chosen, options)
     except DoesNotFit as error:
@@ -97,7 +97,8 @@ def _outline(engine_config: EngineConfig, target: Target) -> Plan:
         kernels={operation: choices[operation].backend for operation in ("attention", "experts")},
         fallbacks=tuple(engine_config.fallbacks),
         memory_bytes_per_device=target.memory,
-        weights_bytes_per_device=sum(weight_bytes(model, engine_config.mesh) for model in engine_config.models),
+        weights_bytes_per_device=engine_config.slot_bytes
+        + sum(weight_bytes(model, engine_config.mesh) for model in engine_config.models),
         decode_floor_ms=1e3 * token_bytes(engine_config) / target.chip.bandwidth,
         collectives={},
     )

@@ -65,7 +65,7 @@ class Pipeline:
     ) -> Self:
         """Fetch the model if need be and start its engine, which is not yet warmed up. `extras` go to `Engine.load`."""
         options = options or EngineOptions()
-        files = locate(model, options.revision)
+        files = locate(model, options.revision, options.base_model)
         text = TextModel.load(files.folder, text_options or TextOptions())
         if drafter := options.draft_checkpoint:
             text.check_drafter(drafter, locate(drafter).folder)

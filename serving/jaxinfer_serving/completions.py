@@ -75,6 +75,7 @@ class CompletionRoutes:
         self, body: Envelope, specs: Sequence[ChoiceSpec], reply: Reply, turn: Turn | None, prompt: Sequence[object]
     ) -> Generation:
         """`prompt` is what the session keeps of the request."""
+        specs = self._service.adapted(specs, body)
         n = specs[0].request.params.n
         if body.best_of > n:
             raise InvalidRequest(f"best_of={body.best_of} exceeds n; raise n and choose by logprobs", "best_of")

@@ -10,13 +10,14 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from jaxinfer.text.adapters import with_adapters
 from jaxinfer.text.pause import Pause
 from jaxinfer.text.results import Delta
 from jaxinfer_serving import request_record
 from jaxinfer_serving.memory import Memory
 from jaxinfer_serving.metrics import Metrics
 from jaxinfer_serving.sessions import Sessions
-from jaxinfer_serving.wire.bodies import Body, IgnoredFields
+from jaxinfer_serving.wire.bodies import AdaptableBody, Body, IgnoredFields
 from jaxinfer_serving.wire.codec import validate
 from jaxinfer_serving.wire.errors import StatusError, Unavailable
 from jaxinfer_serving.wire.writer import Writer
@@ -114,10 +115,29 @@ class Service:
         return self._pipeline
 
     def check_name(self, name: str | None) -> str:
-        if name is not None and name not in self.names:
+        """Whoever runs the model under this name must heed `adapter_named`."""
+        if name is not None and name not in self.names and self.adapter_named(name) is None:
             message = f"model {name!r:.200} is not served here; use {self.names[0]!r}, or add it by --served-model-name"
             raise StatusError(404, message, "model", "model_not_found")
         return name or self.names[0]
+
+    @property
+    def adapters(self) -> list[str]:
+        return self.pipeline.engine.adapters.names
+
+    def adapter_named(self, model: str | None) -> str | None:
+        """As NAME or BASE:NAME. The model's own names come first, and may hold a colon."""
+        if model is None or model in self.names:
+            return None
+        meanings = [model, *(model.removeprefix(f"{base}:") for base in self.names)]
+        return next((name for name in meanings if name in self.adapters), None)
+
+    def adapted(self, specs: Sequence[ChoiceSpec], body: AdaptableBody) -> list[ChoiceSpec]:
+        """With the adapter that `model` names, or else those of `lora_path`, which is never opened as a path."""
+        library, named = self.pipeline.engine.adapters, body.model not in (None, *self.names)
+        specs = with_adapters(specs, body.lora_path, library, "lora_path")
+        # If it was unloaded a moment ago, the name is refused, and the base does not answer in its place.
+        return with_adapters(specs, self.adapter_named(body.model) or body.model, library, "model") if named else specs
 
     def read(self, model: type[B], decoded: dict[str, Any]) -> B:
         """Validate a request, and log or refuse the fields that would have no effect."""

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from jaxinfer_convert import CheckpointError, locate
+from jaxinfer_convert import CheckpointError
 
 from jaxinfer.errors import InvalidOption
 from jaxinfer.models import read_config
@@ -71,19 +71,6 @@ def test_dynamic_rope_is_plain_up_to_the_trained_length_and_stops_there(tmp_path
     assert "for the 64 trained positions, so the context stops there" in caplog.text
     with pytest.raises(InvalidOption, match="more than the model's 64 positions"):
         load(folder, max_model_len=65)
-
-
-@pytest.mark.parametrize("with_base", [True, False])
-@pytest.mark.parametrize("weights", ["adapter_model.safetensors", "adapter_model.bin"])
-def test_an_adapter_is_refused_by_name(with_base, weights, tmp_path):
-    if with_base:
-        shutil.copytree(tiny.checkpoint("llama"), tmp_path, dirs_exist_ok=True)
-    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    if with_base:
-        assert locate(tmp_path).folder == tmp_path  # what merging leaves behind
-    (tmp_path / weights).touch()
-    with pytest.raises(CheckpointError, match=f"holds a PEFT adapter .*{weights}"):
-        locate(tmp_path)
 
 
 @pytest.mark.parametrize(("quantize", "zarr3"), [(None, False), ("int4", False), (None, True)])

@@ -1,8 +1,10 @@
 """Regenerate every committed output of torch and transformers 5.27.
 
-With ml_dtypes too, and for `pooling` sentence-transformers 6.3, from the repository's root:
+With ml_dtypes too, and for `pooling` sentence-transformers 6.3, and for `adapters` peft 0.22,
+from the repository's root:
 
-python -m tests.reference.make_references [tiny] [quantized] [pickles] [real] [text] [pooling] [vision] [gradients]
+python -m tests.reference.make_references [tiny] [quantized] [pickles] [real] [text] [pooling] [vision]
+    [gradients] [adapters]
 
 `tiny:NAME,NAME` makes only those tiny checkpoints, and likewise `vision:NAME`.
 """
@@ -18,7 +20,7 @@ import transformers
 from safetensors.numpy import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, CLIPVisionConfig, CLIPVisionModel
 
-from tests.reference import gradients, make_vision, pooling, real, tiny, tiny_quantized
+from tests.reference import adapters, gradients, make_vision, pooling, real, tiny, tiny_quantized
 from tests.reference import make_quantized as oracles
 from tests.reference.tiny_configs import CONFIGS, TOWER
 from tests.text import references as text
@@ -259,6 +261,7 @@ if __name__ == "__main__":
         "pooling": pooling.make,
         "vision": make_vision.make,
         "gradients": lambda: gradients.make(load_tiny),
+        "adapters": lambda: adapters.make(load_tiny),
     }
     with torch.no_grad():
         for argument in sys.argv[1:] or parts:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from jaxinfer.engine.adapters.library import Library
 from jaxinfer.engine.request import Logprobs, Update
 from jaxinfer.errors import EngineError, InvalidRequest, Overloaded
 from jaxinfer.text.model import TextModel
@@ -37,7 +38,7 @@ class FakeEngine:
             vision=vision, lacks_tower=False, vocab_size=self.vocab_size, hidden_size=4, labels=0, generates=True
         )
         self.summary, self.params = "fake engine", {}
-        self.failure = None
+        self.failure, self.adapters = None, Library()
         self.requests = []  # all that were submitted
         self.live = set()  # the unfinished ones
         self.generated = self.steps = self.flushes = 0

@@ -129,7 +129,7 @@ def _pair(changes: Changes, part: Projection) -> tuple[np.ndarray, np.ndarray] |
     if (found := changes.find(part.name, part.shape)) is None:
         return None, None
     rule, (change,) = found
-    (b,), (a, *_) = (factor[:1] for factor in change.factors())
+    b, a = (factor[0] for factor in change.factors())
     if (len(b), a.shape[1]) != (shape := rule.source_shape(part.shape)):
         problem = f"{part.path} has the shape {list(shape)}, and not {[len(b), a.shape[1]]}"
         raise changes.peft.error(f"does not fit this model: {problem}")

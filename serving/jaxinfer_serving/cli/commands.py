@@ -41,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     set_environment()
     try:
         settle(args)
+        if getattr(args, "lora", None) and args.run in (chat, generate, bench):
+            raise ValueError("--lora is for requests that choose an adapter; here, give its folder as MODEL")
         args.run(args)
         if argv is None:  # the process is ours. A server that was stopped while it warmed up may still be compiling
             exiting.end_with(0)
@@ -134,6 +136,7 @@ def build_parser() -> ArgumentParser:
     command = add(convert, "OUT", generates=False)
     command.add_argument("out", metavar="OUT", help="The folder to make, which MODEL may then name.")
     command.add_argument("--revision", metavar="TEXT", help="Branch, tag or commit of a model on the hub.")
+    command.add_argument("--base-model", metavar="TEXT", help="If MODEL is a LoRA adapter: its base.")
     command.add_argument("--quantize", metavar="KIND", help="Round the weights to int8, or to int4 in groups of 32.")
     doc = "Modules to leave as floats: dotted paths or parts of them, with *."
     command.add_argument("--quantize-skip", action="extend", nargs="+", default=[], metavar="PATTERN", help=doc)
@@ -175,6 +178,10 @@ def serve(args: Namespace) -> None:
         args.api_key = os.environ.get("JAXINFER_API_KEY") or None
     if args.weights_root and read_options(ClusterOptions, args).enabled:
         raise ValueError("--weights-root is for one host, since the others cannot be sent new weights; drop it")
+    if args.lora_folder and args.enable_lora is False:
+        raise ValueError("--lora-folder needs slots for adapters; drop --no-enable-lora")
+    if args.lora_folder:
+        args.enable_lora = True
     options, load = read_options(ServerOptions, args), _loader(args, warm=True)
 
     from jaxinfer_serving.http import server
@@ -221,6 +228,7 @@ def convert(args: Namespace) -> None:
     from jaxinfer.models import convert
 
     options = {"revision": args.revision, "quantize": args.quantize, "quantize_skip": args.quantize_skip}
+    options |= {"base_model": args.base_model}
     mapping = convert.convert(args.model, args.out, **options, to=args.to, dry_run=args.dry_run, progress=True)
     print("\n".join(mapping) if args.dry_run else f"Wrote {args.out}")
 
@@ -283,6 +291,8 @@ def doctor(args: Namespace) -> None:
 def _loader(args: Namespace, warm: bool = False) -> Callable[..., Pipeline]:
     """Check the flags now, and return the slow part. Without `warm`, each shape is compiled when first met."""
     settings = read_options(EngineOptions, args), read_options(TextOptions, args), read_sampling(args)
+    for name in settings[0].adapters.keys() & {args.model, *getattr(args, "served_model_name", ())}:
+        raise ValueError(f"the adapter {name} has a name of the model itself; choose another")
     return partial(_load, args.model, *settings, warm=warm, progress=not _logs_json(args))
 
 

@@ -29,7 +29,7 @@ class MessageRoutes:
         with renaming(OWN_NAMES):
             request = self._chat(body, max(body.max_tokens, 1))
             try:
-                specs = self._service.pipeline.builder.chat(request, pause)
+                specs = self._service.adapted(self._service.pipeline.builder.chat(request, pause), body)
                 prompt_tokens = len(specs[0].request.prompt)
                 asked = Asked(name, prompt_tokens, body.stop_sequences or (), body.thinks, body.max_tokens > 0)
                 pause()

@@ -21,7 +21,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from jaxinfer_serving.batch.manager import BatchManager, NewBatch
 from jaxinfer_serving.batch.store import Batch, File, Store
 from jaxinfer_serving.completions import CompletionRoutes
-from jaxinfer_serving.http import anthropic, responses
+from jaxinfer_serving.http import adapters, anthropic, responses
 from jaxinfer_serving.http.inspection import Detokenize, InspectionRoutes, Tokenize
 from jaxinfer_serving.http.messages import error_response, json_response
 from jaxinfer_serving.http.openapi import Upload, document
@@ -47,6 +47,7 @@ def create_app(service: Service, store: Store, options: ServerOptions) -> Starle
     profiles = ProfileRoutes(service, options.profile_dir)
     operations = [*_operations(service, StorageRoutes(store, batches), options), *profiles.operations()]
     public = (*HEALTH, "/metrics") if options.public_metrics else HEALTH
+    operations += adapters.operations(Router(service), service, options.lora_folder)
     errors_of = partial(_error_shape, operations)
     on_error = partial(_on_error, errors_of)
 

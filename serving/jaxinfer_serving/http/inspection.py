@@ -51,8 +51,9 @@ class InspectionRoutes:
         return json_response({"status": "ok"})
 
     async def models(self, request: Request) -> Response:
-        """List the names of the served model."""
-        return json_response({"object": "list", "data": [self._card(name) for name in self._service.names]})
+        """List the names of the served model, and of its adapters."""
+        names = dict.fromkeys([*self._service.names, *self._service.adapters])
+        return json_response({"object": "list", "data": [self._card(name) for name in names]})
 
     async def model(self, request: Request) -> Response:
         """Describe the served model."""
@@ -105,6 +106,8 @@ class InspectionRoutes:
 
     def _card(self, name: str) -> Json:
         card = {"id": name, "object": "model", "created": self._service.created, "owned_by": "jaxinfer"}
+        if name not in self._service.names:
+            card["parent"] = self._service.names[0]
         return card | {"max_model_len": self._service.pipeline.engine.max_model_len}
 
 

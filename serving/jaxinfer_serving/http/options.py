@@ -27,6 +27,7 @@ class ServerOptions:
     public_metrics: bool = _option(False, "Serve /metrics without the API key.")
     step_timeout: float = _option(300.0, "Seconds that one step may take before /health answers 503.")
     profile_dir: str | None = _option(None, "Folder for traces; it turns on /start_profile and /stop_profile.")
+    lora_folder: str | None = _option(None, "Let clients with the API key load and unload adapters from this folder.")
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
@@ -41,6 +42,10 @@ class ServerOptions:
             raise InvalidOption(f"step_timeout={self.step_timeout} must be above 0")
         if self.weights_root is not None and not os.path.isdir(os.path.expanduser(self.weights_root)):
             raise InvalidOption(f"--weights-root {self.weights_root} is not a folder")
+        if self.lora_folder is not None and not os.path.isdir(os.path.expanduser(self.lora_folder)):
+            raise InvalidOption(f"lora_folder={self.lora_folder} is not a folder")
+        if self.lora_folder is not None and self.api_key is None:
+            raise InvalidOption("--lora-folder lets a client change what others are served, so it needs --api-key")
         for origin in self.allowed_origins:
             if origin != "*" and ("://" not in origin or origin.count("/") != 2):
                 raise InvalidOption(f"origin {origin!r} must look like https://example.com:8080, or be '*'")

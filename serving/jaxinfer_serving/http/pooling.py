@@ -88,10 +88,12 @@ class PoolingRoutes:
     ) -> tuple[np.ndarray, Json]:
         """The task's answer, and the fields that every reply has. If this is cancelled, so is the engine's work."""
         name, pipeline = self._service.check_name(body.model), self._service.pipeline
+        lora = None if name in self._service.names else self._service.adapter_named(name) or name
 
         def start(pause: Pause) -> _Started:
             task = prepare(pipeline.pooler(body.limits, pause))
-            requests = [replace(each, priority=body.priority, cache_salt=body.cache_salt) for each in task.requests]
+            own: Json = {"priority": body.priority, "cache_salt": body.cache_salt, "lora": lora}
+            requests = [replace(each, **own) for each in task.requests]
             return _Started(task, PoolingJob(pipeline.engine, requests))
 
         task, job = await pool.run(start, undo=lambda started: started.job.cancel())

@@ -43,7 +43,7 @@ class ResponseRoutes:
             keep = partial(self._store.keep, self._store.pack(items)) if body.store else None
             reply = ResponseReply(echo, {offer.tool.name: offer for offer in offers(body.tools)}, keep)
             pause()
-            return service.start(specs, reply, body.stream)
+            return service.start(service.adapted(specs, body), reply, body.stream)
 
     async def retrieve(self, request: Request) -> Response:
         """A stored response."""

@@ -20,18 +20,18 @@ from jaxinfer_serving.native.line_stops import Deadline, Indentation
 from jaxinfer_serving.native.llama_cpp_replies import LLAMA_CPP_ERRORS, CompletionWriter, Shape
 from jaxinfer_serving.native.shared import OPENAI_ONLY, Asked, read_completion, start
 from jaxinfer_serving.service import Generation, Service
-from jaxinfer_serving.wire.bodies import Body, Part
+from jaxinfer_serving.wire.bodies import AdaptableBody, Part
 from jaxinfer_serving.wire.requests import passed_on, request_fields
 
 MAX_RESPONSE_FIELDS = 64
 
 if TYPE_CHECKING:
-    _Sampling = Body
+    _Sampling = AdaptableBody
 else:
     _members = request_fields(CompletionRequest, without=OPENAI_ONLY)
     _members["n_predict"] = passed_on(int, -1, description="-1 is the rest of the context. 0 only fills the cache.")
     _members["n_cmpl"] = _members["n"]
-    _Sampling = create_model("Sampling", __base__=Body, **_members)
+    _Sampling = create_model("Sampling", __base__=AdaptableBody, **_members)
 
 
 class _Predict(_Sampling, frozen=True):
@@ -121,7 +121,7 @@ class LlamaCppRoutes:
         name = self._service.check_name(body.model)
         specs = self._service.pipeline.builder.completion(asked.request, pause)
         decoding = replace(specs[0].decoding, stop_rules=(*specs[0].decoding.stop_rules, *_line_stops(body)))
-        specs = [replace(spec, decoding=decoding) for spec in specs]
+        specs = self._service.adapted([replace(spec, decoding=decoding) for spec in specs], body)
         shape = Shape(name, listed or len(specs) > 1, asked.only_reads, body.return_tokens, body.response_fields)
         pause()
         return start(self._service, specs, partial(CompletionWriter, shape, time.monotonic()), body.stream)

@@ -30,7 +30,6 @@ UNSUPPORTED = {
     "audio_data": "the input is text",
     "video_data": "the input is text",
     "input_embeds": "send text or input_ids",
-    "lora_path": "no adapter is loaded",
 }
 
 
@@ -79,7 +78,7 @@ class SglangRoutes:
         ids = [turn.rid] if turn else _ids(body.rid, len(prompts), specs)
         pause()
         writer = partial(GenerateWriter, body, outputs, ids, listed or len(specs) > 1, arrived, turn, self._spell)
-        generation = start(self._service, specs, writer, body.stream)
+        generation = start(self._service, self._service.adapted(specs, body), writer, body.stream)
         if turn:
             turn.start(specs[0].request.prompt, generation.job.abort)
         return generation

@@ -8,7 +8,7 @@ from jaxinfer.sampling import MAX_LOGPROBS
 from jaxinfer.text.requests import CompletionRequest
 from jaxinfer_serving.native.shared import OPENAI_ONLY
 from jaxinfer_serving.sessions import MAX_ID_LENGTH, SessionParams
-from jaxinfer_serving.wire.bodies import HARMLESS, Body
+from jaxinfer_serving.wire.bodies import HARMLESS, AdaptableBody, Body
 from jaxinfer_serving.wire.requests import passed_on, request_fields
 
 DEFAULT_LIMIT = 128
@@ -23,7 +23,7 @@ else:
     Sampling = create_model("SamplingParams", __base__=Body, **_members)
 
 
-class Generate(Body, frozen=True):
+class Generate(AdaptableBody, frozen=True):
     harmless: ClassVar = HARMLESS | {"log_metrics"}
 
     text: str | list[str] | None = Field(None, description="One prompt or several. Give this or input_ids.")

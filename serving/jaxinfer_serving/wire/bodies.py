@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 from urllib.parse import quote
 
-from pydantic import BaseModel, BeforeValidator, Discriminator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Discriminator, Field, SkipValidation, model_validator
 
 from jaxinfer.errors import InvalidRequest
 
@@ -53,6 +53,12 @@ class Body(Part, frozen=True, extra="allow"):
     def ignored(self) -> list[str]:
         """Names or paths of what will have no effect. A subclass adds the values that it cannot honour."""
         return [name for name in self.model_extra or () if name not in self.harmless]
+
+
+class AdaptableBody(Body, frozen=True):
+    lora_path: SkipValidation[str | list[str | None] | None] = Field(
+        None, description="The name of a loaded adapter, or one for each prompt. An adapter in model goes first."
+    )
 
 
 def or_string(kind: Any, as_item: Callable[[str], dict[str, Any]]) -> BeforeValidator:

@@ -10,7 +10,7 @@ from jaxinfer.sampling import FIELDS, MAX_LOGPROBS
 from jaxinfer.text.body import ALIASES, SYNONYMS, TOKEN_LIMITS, is_blank
 from jaxinfer.text.requests import NOT_ON_THE_WIRE, ChatRequest, CompletionRequest, GenerationRequest
 from jaxinfer_serving.sessions import SessionParams
-from jaxinfer_serving.wire.bodies import HARMLESS, Body, Part
+from jaxinfer_serving.wire.bodies import HARMLESS, AdaptableBody, Body, Part
 from jaxinfer_serving.wire.functions import uses_functions
 
 CHAT = "/v1/chat/completions"
@@ -64,7 +64,7 @@ class StreamOptions(Part, frozen=True):
     include_usage: bool = Field(default=False, description="Send the totals in one more chunk, before [DONE].")
 
 
-class Envelope(Body, frozen=True):
+class Envelope(AdaptableBody, frozen=True):
     """What the server itself reads of a chat or a completion."""
 
     stream: bool = Field(False, description="Reply with server-sent events.")
@@ -77,7 +77,7 @@ class Envelope(Body, frozen=True):
 
     def ignored(self) -> list[str]:
         """An unsupported field that asks for nothing, such as `modalities: ["text"]`, is honoured."""
-        names = [name for name in super().ignored() if name not in (*UNSUPPORTED, "modalities", "lora_path")]
+        names = [name for name in super().ignored() if name not in (*UNSUPPORTED, "modalities")]
         return names + _unusable(vars(self))
 
     def refuse_unsupported(self) -> None:
@@ -87,10 +87,6 @@ class Envelope(Body, frozen=True):
                 raise InvalidRequest(f"{name} is not supported; {advice}", name)
         if (modalities := others.get("modalities")) not in (None, ["text"]):
             raise InvalidRequest(f'modalities={modalities!r:.80} is not supported; use ["text"]', "modalities")
-        adapters = others.get("lora_path")
-        for adapter in adapters if isinstance(adapters, list) else [adapters]:
-            if adapter is not None:
-                raise InvalidRequest(f"lora_path={adapter!r:.80} names no loaded adapter; leave it out", "lora_path")
 
 
 class TemplateEnvelope(Body, frozen=True):

@@ -12,7 +12,7 @@ from pydantic_core import from_json
 from jaxinfer.errors import InvalidRequest
 from jaxinfer.text.chat.conversation import Conversation, Message
 from jaxinfer.text.requests import ChatRequest
-from jaxinfer_serving.wire.bodies import Body
+from jaxinfer_serving.wire.bodies import AdaptableBody
 from jaxinfer_serving.wire.codec import encode
 from jaxinfer_serving.wire.requests import request_fields
 
@@ -23,9 +23,9 @@ _NO_PLACE_IN_THE_REPLY = ("n", "n_cmpl", "prompt_logprobs")
 _EXTENSIONS = request_fields(ChatRequest, without=(*_IN_CHATS_FORM, *_NO_PLACE_IN_THE_REPLY))
 
 if TYPE_CHECKING:
-    _Extensions = Body
+    _Extensions = AdaptableBody
 else:
-    _Extensions = create_model("Extensions", __base__=Body, **_EXTENSIONS)
+    _Extensions = create_model("Extensions", __base__=AdaptableBody, **_EXTENSIONS)
 
 
 class ChatLikeBody(_Extensions, frozen=True):
