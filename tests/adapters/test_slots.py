@@ -1,5 +1,6 @@
 """Many adapters in one engine."""
 
+import queue
 import shutil
 from dataclasses import replace
 
@@ -98,12 +99,15 @@ def test_score_and_stream_take_an_adapter(llm):
 
 def test_loading_compiles_nothing_and_the_prefix_cache_goes_by_content(llm, tmp_path, caplog):
     def cached():
-        return llm.generate([prompt], GREEDY, lora="new")[0].usage.cached_tokens
+        updates = queue.SimpleQueue()
+        llm._pipeline.engine.submit([Request(prompt, SamplingParams(max_tokens=1), lora="new")], updates.put)
+        return updates.get().cached_tokens
 
     prompt, folder = PROMPT[::-1], shutil.copytree(adapters.folder("plain"), tmp_path / "new")
-    llm.generate([prompt, prompt], GREEDY, lora=[None, "plain"])
+    llm.generate([prompt], GREEDY, lora="plain")
     llm.load_lora("new", folder)
     assert cached() == 8
+    llm.generate([prompt], GREEDY)
     adapters.write(folder, adapters.config("plain") | {"lora_alpha": 5}, adapters.tensors("plain"))
     with pytest.raises(InvalidOption, match="loaded already"):
         llm.load_lora("new", folder)

@@ -29,7 +29,9 @@ class DeviceSlots:
         specs = {lazy.spec for lazy in self._lazies}
         self._write = {spec: Program(mesh, write, (spec, spec, WHOLE), spec, donate=(0,)) for spec in specs}
         zeros = [np.zeros(lazy.shape, abstract_param(lazy, mesh).dtype) for lazy in self._lazies]
-        self.arrays = self._tree.unflatten(map(partial(place, mesh), zeros, (lazy.spec for lazy in self._lazies)))
+        self.arrays = jax.tree.unflatten(
+            self._tree, map(partial(place, mesh), zeros, (lazy.spec for lazy in self._lazies))
+        )
         self.fill(np.array(1, np.int32), [None] * len(zeros))  # so that no later one has to compile
 
     def fill(self, slot: np.ndarray, factors: Sequence[np.ndarray | None]) -> None:
@@ -41,7 +43,7 @@ class DeviceSlots:
                 padded[:, : given.shape[1]] = given
             rows = put(self._mesh, padded.reshape(-1, lazy.shape[1]).view(array.dtype), lazy.spec)
             filled.append(self._write[lazy.spec](array, rows, put(self._mesh, slot, WHOLE)))
-        self.arrays = self._tree.unflatten(filled)
+        self.arrays = jax.tree.unflatten(self._tree, filled)
 
 
 def _write(slots: int, rank: int, array: Array, rows: Float[Array, "parts*rank width"], slot: Array) -> Array:

@@ -154,7 +154,7 @@ def _check_stored_format(args: Namespace) -> None:
 
     from jaxinfer.text.tokenizer.base import read_optional
 
-    config = read_optional(locate(args.model, args.revision).folder / "config.json")
+    config = read_optional(locate(args.model, args.revision, args.base_model).folder / "config.json")
     scheme = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
     if (stored := scheme.get("quant_method")) != args.quantization.removesuffix("_marlin"):
         found = f"is in {stored}" if stored else "is not quantised"
