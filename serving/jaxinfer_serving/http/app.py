@@ -61,7 +61,7 @@ def create_app(service: Service, store: Store, options: ServerOptions) -> Starle
         await batches.pause()
         profiles.finish()
 
-    middleware = [Middleware(RequestLog, polled=(*HEALTH, "/metrics"))]
+    middleware = [Middleware(RequestLog, polled=(*HEALTH, "/metrics", "/v1/models"))]
     if options.allowed_origins:
         allowed = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": [IGNORED_HEADER, ID_HEADER]}
         middleware.append(Middleware(CORSMiddleware, allow_origins=options.allowed_origins, **allowed))  # type: ignore[arg-type]

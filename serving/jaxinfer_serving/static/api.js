@@ -8,7 +8,8 @@ export class ApiError extends Error {
 }
 
 export async function call(path, body, signal) {
-  const key = sessionStorage.getItem("key");
+  // A header holds bytes, each written as one character.
+  const key = String.fromCharCode(...new TextEncoder().encode(sessionStorage.getItem("key") ?? ""));
   const response = await fetch(path, {
     method: body ? "POST" : "GET",
     headers: { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) },

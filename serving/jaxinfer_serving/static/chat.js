@@ -1,43 +1,131 @@
-import { call, streamChat } from "./api.js";
-import { Reply } from "./reply.js";
+// The conversations: which is shown, and asking, retrying and editing in it.
 
-const COMMON = ["temperature", "top_k", "top_p", "min_p", "repeat_penalty", "dry_multiplier", "max_tokens", "seed"];
-const element = (id) => document.getElementById(id);
+import { streamChat } from "./api.js";
+import { onQuestion } from "./composer.js";
+import { stayConnected } from "./connection.js";
+import { element } from "./dom.js";
+import { MessageView } from "./message.js";
+import { newReply, ReplyWriter } from "./reply.js";
+import { requestFor, settingsAreValid, showSettings } from "./settings.js";
+import * as store from "./store.js";
 
-let history = [];
+const SAVE_PERIOD_MS = 1000; // while a reply is being written
+
+const newConversation = (messages = []) => ({ id: `${Date.now()}-${Math.random()}`, updated: Date.now(), messages });
+
+const stored = (await store.loadAll().catch(reportStorage)) ?? [];
+const conversations = new Map(stored.map((each) => [each.id, each]));
+let current = null;
 let running = null; // the AbortController of the reply being written
+let connected = false;
 
-function showSettings(params) {
-  const rare = Object.keys(params).filter((name) => typeof params[name] === "number" && !COMMON.includes(name));
-  const field = (name) => {
-    const [label, input] = [document.createElement("label"), document.createElement("input")];
-    Object.assign(input, { name, type: "number", step: "any", defaultValue: params[name] ?? "", placeholder: "auto" });
-    label.append(name, input);
-    return label;
-  };
-  element("common").replaceChildren(...COMMON.map(field));
-  element("rare").replaceChildren(...rare.map(field));
+function reportStorage(error) {
+  const textContent = `This browser cannot keep conversations: ${error.message}`;
+  Object.assign(element("storage"), { hidden: false, textContent });
 }
 
-function changedSettings() {
-  const inputs = [...element("sampler").querySelectorAll("input")];
-  const changed = inputs.filter((input) => input.value !== "" && input.value !== input.defaultValue);
-  return Object.fromEntries(changed.map((input) => [input.name, input.valueAsNumber]));
+function save(conversation) {
+  conversation.updated = Date.now();
+  if (conversations.has(conversation.id)) return store.save(conversation).catch(reportStorage);
 }
 
-async function connect() {
-  try {
-    const props = await (await call("props")).json();
-    const models = await (await call("v1/models")).json();
-    element("model").textContent = models.data[0].id;
-    showSettings(props.default_generation_settings.params);
-    element("notice").hidden = element("key-form").hidden = true;
-    element("send").disabled = false;
-  } catch (error) {
-    Object.assign(element("notice"), { hidden: false, textContent: error.message });
-    if (error.status === 401) element("key-form").hidden = false;
-    else setTimeout(connect, 1000);
+/** Returns the view of the last message. */
+function show(conversation) {
+  current = conversation;
+  if (current.messages.length) conversations.set(current.id, current);
+  sessionStorage.setItem("conversation", current.id);
+
+  const title = ({ messages: [first] }) => (first ? first.content.trim().slice(0, 60) || "An image" : "New chat");
+  const listed = [...new Set([current, ...conversations.values()])].sort((a, b) => b.updated - a.updated);
+  element("chats").replaceChildren(...listed.map((each) => new Option(title(each), each.id, false, each === current)));
+
+  const actions = (index) => ({ retry: () => retry(index), edit: (text) => edit(index, text) });
+  const views = current.messages.map((message, index) => new MessageView(message, actions(index)));
+  element("log").replaceChildren(...views.map((view) => view.root));
+  element("scroller").scrollTop = element("scroller").scrollHeight;
+  return views.at(-1);
+}
+
+function switchTo(conversation) {
+  running?.abort();
+  show(conversation ?? newConversation());
+}
+
+function showState() {
+  element("send").disabled = Boolean(running) || !connected;
+  element("stop").hidden = !running;
+  element("log").ariaBusy = Boolean(running);
+}
+
+const mayAsk = () => connected && !running && settingsAreValid();
+
+/** The conversation before message `index`. If that would drop a later question, the old one stays in the list. */
+function upTo(index) {
+  const kept = current.messages.slice(0, index);
+  const dropsQuestions = current.messages.slice(index + 1).some((message) => message.role === "user");
+  return dropsQuestions ? newConversation(structuredClone(kept)) : Object.assign(current, { messages: kept });
+}
+
+function retry(index) {
+  if (mayAsk()) answer(upTo(index));
+}
+
+function edit(index, content) {
+  const message = current.messages[index];
+  if (message.role === "assistant" && !running) {
+    Object.assign(message, { content, pieces: [], tokens: 0, rate: null, note: "edited", error: "" });
+    show(current);
+    save(current);
+  } else if (mayAsk()) {
+    answer(upTo(index), { ...message, content });
   }
+}
+
+/** As the server takes them. A question that was refused would be refused again, so it is left out. */
+function onTheWire(messages) {
+  const refused = (reply) => reply?.error && !reply.content;
+  const kept = messages.filter((each, index) => (each.role === "user" ? !refused(messages[index + 1]) : each.content));
+  return kept.map(({ role, content, images }) => {
+    const parts = (images ?? []).map((url) => ({ type: "image_url", image_url: { url } }));
+    return { role, content: parts.length ? [...parts, { type: "text", text: content }] : content };
+  });
+}
+
+async function answer(conversation, ...question) {
+  conversation.messages.push(...question);
+  const [request, reply] = [requestFor(onTheWire(conversation.messages)), newReply()];
+  conversation.messages.push(reply);
+  const [view, writer] = [show(conversation), new ReplyWriter(reply)];
+  let frame = null;
+  const draw = () => {
+    frame = null;
+    keepingBottomInView(() => view.update());
+  };
+
+  running = new AbortController();
+  showState();
+  element("prompt").focus();
+  save(conversation);
+  const saving = setInterval(() => save(conversation), SAVE_PERIOD_MS);
+  try {
+    for await (const chunk of streamChat(request, running.signal)) {
+      writer.add(chunk);
+      frame ??= requestAnimationFrame(draw);
+    }
+  } catch (error) {
+    if (running.signal.aborted) {
+      reply.note = "stopped";
+    } else {
+      reply.error = error.message;
+      checkConnection();
+    }
+  }
+  clearInterval(saving);
+  cancelAnimationFrame(frame);
+  await save(conversation);
+  running = null;
+  draw();
+  showState();
 }
 
 function keepingBottomInView(change) {
@@ -47,65 +135,29 @@ function keepingBottomInView(change) {
   if (atBottom) box.scrollTop = box.scrollHeight;
 }
 
-function setRunning(controller) {
-  running = controller;
-  element("send").hidden = Boolean(running);
-  element("stop").hidden = !running;
-}
-
-async function send(text) {
-  const turns = history; // "New chat" replaces the list, and this reply must not land in the new one
-  const question = { role: "user", content: text };
-  const system = element("system").value.trim();
-  const messages = [...(system ? [{ role: "system", content: system }] : []), ...turns, question];
-
-  element("log").append(Object.assign(document.createElement("article"), { className: "user", textContent: text }));
-  const reply = new Reply(element("log"));
-  reply.root.scrollIntoView();
-  setRunning(new AbortController());
-  try {
-    const body = { ...changedSettings(), messages, logprobs: true, top_logprobs: 5 };
-    for await (const chunk of streamChat(body, running.signal)) {
-      keepingBottomInView(() => chunk.choices.forEach((choice) => reply.add(choice)));
-    }
-  } catch (error) {
-    if (running.signal.aborted) {
-      reply.note("stopped");
-    } else {
-      keepingBottomInView(() => reply.fail(error.message));
-      element("prompt").value ||= text;
-    }
+const checkConnection = stayConnected((server) => {
+  connected = Boolean(server);
+  if (server) {
+    showSettings(server.models, server.props.default_generation_settings.params);
+    element("attach").hidden = !server.props.modalities.vision;
   }
-  if (reply.content) turns.push(question, { role: "assistant", content: reply.content });
-  setRunning(null);
-}
+  showState();
+});
 
-element("composer").onsubmit = (event) => {
-  event.preventDefault();
-  const text = element("prompt").value;
-  if (running || element("send").disabled || !text.trim()) return;
-  element("prompt").value = "";
-  send(text);
+onQuestion((question) => mayAsk() && Boolean(answer(current, question)));
+element("stop").onclick = () => running?.abort();
+document.onkeydown = (event) => {
+  if (event.key === "Escape" && !event.isComposing) running?.abort();
 };
-element("prompt").onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  element("composer").requestSubmit();
-};
-element("key-form").onsubmit = (event) => {
-  event.preventDefault();
-  sessionStorage.setItem("key", element("key").value.trim());
-  connect();
-};
+element("chats").onchange = (event) => switchTo(conversations.get(event.target.value));
 element("clear").onclick = () => {
-  running?.abort();
-  history = [];
-  element("log").replaceChildren();
+  switchTo(null);
   element("prompt").focus();
 };
-element("stop").onclick = () => running?.abort();
-element("sampler").onsubmit = (event) => event.preventDefault();
-element("colour").onchange = (event) => document.body.classList.toggle("coloured", event.target.checked);
-element("toggle-settings").onclick = () => (element("settings").hidden = !element("settings").hidden);
-element("settings").hidden = matchMedia("(max-width: 760px)").matches;
-connect();
+element("delete").onclick = () => {
+  if (!current.messages.length || !confirm("Delete this conversation?")) return;
+  conversations.delete(current.id);
+  store.remove(current.id).catch(reportStorage);
+  switchTo(null);
+};
+switchTo(conversations.get(sessionStorage.getItem("conversation")));

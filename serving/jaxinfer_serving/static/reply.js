@@ -1,60 +1,56 @@
-// One assistant turn on the page. Whatever the model wrote enters as a text node, never as markup.
+// An assistant's message as data, built from a stream's chunks. It is stored as it is.
 
-const percent = (logprob) => `${(100 * Math.exp(logprob)).toFixed(1)}%`;
+const LONGEST_PIECE = 8; // tokens, after which bytes that are no character are shown anyway
 
-export class Reply {
-  content = "";
-  #tokens = 0;
+export const newReply = () => ({
+  role: "assistant",
+  content: "",
+  reasoning: "",
+  pieces: [], // { text, logprob, first, top }: a token, or all the tokens of a character, from token number `first`
+  tokens: 0,
+  reasoningTokens: 0,
+  rate: null, // tokens a second
+  note: "",
+  error: "",
+});
+
+export class ReplyWriter {
+  #reply;
+  #held = []; // tokens that end in the middle of a character
   #first = null; // when the first tokens came, and how many: reading the prompt is no part of the speed
-  #speed = "";
-  #decoder = new TextDecoder(); // a character may be split over tokens
 
-  constructor(parent) {
-    this.root = document.getElementById("reply").content.firstElementChild.cloneNode(true);
-    parent.append(this.root);
+  constructor(reply) {
+    this.#reply = reply;
   }
 
-  add({ delta, logprobs, finish_reason }) {
-    const reasoning = this.#part(".reasoning");
-    if (delta.reasoning_content) {
-      reasoning.hidden = false;
-      reasoning.lastElementChild.append(delta.reasoning_content);
+  add({ choices, usage }) {
+    const reply = this.#reply;
+    for (const { delta, logprobs, finish_reason } of choices) {
+      reply.reasoning += delta.reasoning_content ?? "";
+      reply.content += delta.content ?? "";
+      if (logprobs?.content.length) this.#addTokens(logprobs.content);
+      if (finish_reason === "length") reply.note = "token limit reached";
     }
-    if (delta.content) {
-      if (!this.content) reasoning.open = false;
-      this.content += delta.content;
-      this.#part(".content").append(delta.content);
-    }
-    if (logprobs?.content.length) this.#addTokens(logprobs.content);
-    if (finish_reason === "length") this.note("token limit reached");
-  }
-
-  note(text) {
-    this.#part(".speed").textContent = [this.#speed, text].filter(Boolean).join(" · ");
-  }
-
-  fail(message) {
-    Object.assign(this.#part(".error"), { hidden: false, textContent: message });
+    if (reply.reasoning && !reply.content) reply.reasoningTokens = reply.tokens;
+    if (reply.reasoning && usage) reply.reasoningTokens = usage.completion_tokens_details.reasoning_tokens;
   }
 
   #addTokens(entries) {
-    for (const { bytes, logprob, top_logprobs } of entries) {
-      const span = document.createElement("span");
-      span.textContent = this.#decoder.decode(Uint8Array.from(bytes), { stream: true });
-      span.style.setProperty("--p", Math.exp(logprob));
-      const others = top_logprobs.map((top) => `${percent(top.logprob)}  ${JSON.stringify(top.token)}`);
-      span.title = [percent(logprob), "", ...others].join("\n");
-      this.#part(".tokens").append(span);
+    const reply = this.#reply;
+    for (const entry of entries) {
+      reply.tokens += 1;
+      this.#held.push(entry);
+      const text = decode(this.#held.flatMap((each) => each.bytes));
+      if (text.endsWith("\ufffd") && this.#held.length < LONGEST_PIECE) continue;
+      const held = this.#held.splice(0);
+      const logprob = held.reduce((sum, each) => sum + each.logprob, 0);
+      const top = held[0].top_logprobs.map((other) => [decode(other.bytes), other.logprob]);
+      reply.pieces.push({ text, logprob, first: reply.tokens - held.length, top });
     }
-    this.#tokens += entries.length;
     const now = performance.now();
-    this.#first ??= { time: now, tokens: this.#tokens };
-    const rate = (1000 * (this.#tokens - this.#first.tokens)) / (now - this.#first.time);
-    this.#speed = `${this.#tokens} tokens` + (rate > 0 && rate < Infinity ? ` · ${rate.toFixed(1)} tokens/s` : "");
-    this.note();
-  }
-
-  #part(selector) {
-    return this.root.querySelector(selector);
+    this.#first ??= { time: now, tokens: reply.tokens };
+    if (now > this.#first.time) reply.rate = (1000 * (reply.tokens - this.#first.tokens)) / (now - this.#first.time);
   }
 }
+
+const decode = (bytes) => new TextDecoder().decode(Uint8Array.from(bytes));
