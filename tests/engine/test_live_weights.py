@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
-from jaxinfer_convert import CheckpointError
+from jaxinfer_convert import CheckpointError, resolve
 from safetensors.numpy import load_file
 
 import jaxinfer
@@ -22,8 +22,8 @@ from jaxinfer.models.layout import by_path
 from jaxinfer.models.trainable import plain_decoder
 from tests.engine.driver import compilations
 from tests.models.engines import TOLERANCE, load
-from tests.models.params import build, lazy_params
-from tests.reference import tiny
+from tests.models.params import assert_same_params, build, lazy_params
+from tests.reference import adapters, tiny
 from tests.reference.tiny_configs import CONFIGS
 from tests.text.scripted import write_scripted
 from tests.tiers import tiers
@@ -188,3 +188,11 @@ def test_a_quantised_engine_rounds_a_folders_weights_as_it_did_its_own_and_is_no
         jax.tree.map(np.testing.assert_array_equal, engine.params, fresh.params)
         with pytest.raises(InvalidOption, match="is quantised, and cannot be saved"):
             engine.canonical_tensors()
+
+
+@pytest.mark.parametrize("case", tiers(["tied_ends", "grown", "biases", "experts"], slow=["grown"]))
+def test_an_adapter_that_is_the_model_is_saved_merged(case, tmp_path):
+    with jaxinfer.LLM(adapters.folder(case), dtype="float32", tp=1, dp=1, enable_lora=True) as llm:
+        llm.update_params(jaxinfer.load_model(adapters.folder(case)))
+        llm.save(tmp_path)
+    assert_same_params(tmp_path, resolve(adapters.folder(case)))

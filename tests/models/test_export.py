@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from jaxinfer_convert import CheckpointError, read_json, safetensors_file
+from jaxinfer_convert import CheckpointError, read_json, resolve, safetensors_file
 from jaxinfer_serving.cli.commands import build_parser
 from safetensors.numpy import load_file
 
@@ -11,7 +11,7 @@ from jaxinfer.models import open_weights, read_config
 from jaxinfer.models.convert import convert
 from jaxinfer.models.trainable import plain_decoder
 from tests.models.params import lazy_params
-from tests.reference import tiny, tiny_quantized, vision
+from tests.reference import adapters, tiny, tiny_quantized, vision
 from tests.reference.tiny_configs import CONFIGS
 from tests.tiers import tiers
 
@@ -86,3 +86,9 @@ def test_what_transformers_could_not_load_is_refused(tmp_path):
     with pytest.raises(CheckpointError, match="vision tower from the subfolder"):
         convert(tiny.checkpoint("yi_vl"), tmp_path, to="safetensors")
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("case", tiers(adapters.CASES, ["tied_ends"]))
+def test_an_adapter_is_exported_merged(case, tmp_path):
+    convert(adapters.folder(case), tmp_path, to="safetensors")
+    assert_same(floats(tmp_path), floats(resolve(adapters.folder(case))))
