@@ -1,4 +1,4 @@
-"""The errors that front ends tell apart. Any `ValueError` is the user's mistake; anything else is ours."""
+"""The errors that front ends tell apart. The two that are a `ValueError` are the user's mistakes."""
 
 
 class InvalidRequest(ValueError):

@@ -30,7 +30,7 @@ def check_request(request: Request, config: ModelConfig, max_model_len: int) -> 
             )
 
     limit = room if wanted is None else min(wanted, room)
-    if request.params.min_tokens > limit:
+    if request.params.min_tokens > limit and "min_tokens" in request.params.given:  # a default gives way
         message = f"min_tokens={request.params.min_tokens} is more than the {limit} tokens that can be generated"
         raise InvalidRequest(message, "min_tokens")
     return limit

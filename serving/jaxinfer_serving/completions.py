@@ -47,9 +47,10 @@ class CompletionRoutes:
     def line(self, url: str, decoded: Json, pause: Pause) -> Generation:
         pause()
         decoded = {name: value for name, value in decoded.items() if name != "custom_id"}  # a bare body may have one
-        if url == CHAT:
-            return self.chat(self._service.read(ChatBody, decoded), pause)
-        return self.complete(self._service.read(CompletionBody, decoded), pause)
+        model, start = (ChatBody, self.chat) if url == CHAT else (CompletionBody, self.complete)
+        body = self._service.read(model, decoded)
+        generation = start(body, pause)
+        return generation._replace(ignored=(*body.ignored(), *generation.ignored))
 
     def _check(self, body: Envelope) -> str:
         """Returns the model's name."""

@@ -1,5 +1,6 @@
 """Files and batches over HTTP, and what survives a restart."""
 
+import errno
 import json
 import shutil
 import time
@@ -7,7 +8,8 @@ from pathlib import Path
 
 import openai
 import pytest
-from jaxinfer_serving.batch import manager
+from jaxinfer_serving.batch import manager, store
+from jaxinfer_serving.batch.results import AppendedResults
 from jaxinfer_serving.batch.store import Store
 
 from tests.serving.servers import COMPLETIONS, serving, serving_process, until
@@ -65,6 +67,31 @@ def test_a_file_is_stored_under_our_id_whatever_it_is_called(client):
     assert client.openai.files.delete(file.id).deleted and set(root.parent.rglob("*")) == before
     for path in (file.id, f"{file.id}/content", "..%2Fstore.json/content", "%00"):
         assert client.http.get(f"/v1/files/{path}").status_code == 404
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_a_full_disk_is_named_and_a_batch_goes_on_once_it_has_room(cancelled, tmp_path, monkeypatch):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def half_written(results, line):
+        results._file.write(line[: len(line) // 2])
+        no_room()
+
+    monkeypatch.setattr(manager, "FULL_DISK_SECONDS", 0.01)
+    with serving(repeating(tmp_path), tmp_path / "storage") as client:
+        with monkeypatch.context() as disk:
+            disk.setattr(AppendedResults, "_write", half_written)
+            batch = wait(client, start(client, [line("a")]).id, lambda batch: batch.errors)
+            assert (batch.status, batch.errors.data[0].code) == ("in_progress", "disk_full")
+            if cancelled:
+                wait(client, client.openai.batches.cancel(batch.id).id)
+            disk.setattr(store, "_write", no_room)
+            with pytest.raises(openai.APIStatusError, match=r"507.*disk is full"):
+                upload(client, b"x")
+        batch = wait(client, batch.id)
+        assert batch.errors is None and client.openai.files.delete(batch.input_file_id).deleted
+        assert batch.status == "cancelled" if cancelled else texts(client, batch.output_file_id) == {"a": "a"}
 
 
 def test_lists_page_from_the_newest(pipeline, tmp_path):

@@ -1,3 +1,4 @@
+import gzip
 import io
 import json
 import random
@@ -178,6 +179,58 @@ def test_batch_again_does_only_what_is_missing_and_refuses_a_changed_input(run, 
     assert status == 1 and "has changed" in errors and list(map(text_of, read_results(target))) == ["a", "b"]
     status, _, errors = run("batch", "m", "-i", source, "-o", source)
     assert status == 1 and "is the input" in errors
+
+
+def test_a_batch_is_not_resumed_under_other_settings_unless_it_records_none(run, tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+
+    def resume(prompts, model, *flags):
+        source.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+        return run("batch", model, "-i", source, "-o", target, *flags)
+
+    resume("a", "m", "--temp", 0)
+    status, _, errors = resume("ab", "n", "--top-k", 5, "--tp", 1)
+    changes = "model was m and is n; temperature was 0.0 and is not set; top_k was not set and is 5. Restore"
+    assert status == 1 and changes in errors and len(run.loaded) == 1
+    assert resume("ab", "n", "--allow-changes")[0] == resume("abc", "n", "--max-num-seqs", 2)[0] == 0
+    assert [result["settings"]["model"] for result in read_results(target)] == ["m", "n", "n"]
+
+    unnumbered = [{key: value for key, value in each.items() if key != "settings"} for each in read_results(target)]
+    target.write_text("".join(json.dumps(result) + "\n" for result in unnumbered))
+    assert resume("abcd", "o")[0] == 0 and list(map(text_of, read_results(target))) == list("abcd")
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda rows: "\n".join(map(json.dumps, rows)).encode(),
+        lambda rows: gzip.compress("\n".join(map(json.dumps, rows)).encode()),
+        lambda rows: json.dumps(rows, indent=2).encode("utf-16"),
+    ],
+    ids=["lines", "gzip", "array"],
+)
+def test_rows_of_a_table_act_or_are_named_as_ignored(run, save, tmp_path):
+    source, target = tmp_path / "in", tmp_path / "out.jsonl"
+    rows = [
+        {"id": 7.0, "prompt": "abcd", "max_tokens": 2.0, "system": "Be brief.", "topic": "x", "messages": None},
+        {"id": "b", "messages": HELLO, "system": "Be brief.", "sampling_params": {"max_new_tokens": 1.0, "top_k": 3}},
+        {"id": "c", "prompt": "a", "top_k": 1, "sampling_params": {"top_k": 3}},
+        {"body": {"prompt": "a"}, "temperature": 0},
+    ]
+    source.write_bytes(save(rows))
+    assert run("batch", "m", "-i", source, "-o", target)[0] == 0
+    plain, chat, torn, wrapped = results = read_results(target)
+    assert [result.get("input_id") for result in results] == [7, "b", "c", None] and text_of(plain) == "ab"
+    assert (plain["ignored_fields"], wrapped["ignored_fields"]) == (["system", "topic"], ["temperature"])
+    assert "ignored_fields" not in chat and "another value in sampling_params" in torn["error"]["message"]
+    [request] = [each for each in run.loaded[0].engine.requests if each.params.top_k == 3]
+    assert request.params.max_tokens == 1 and "system\nBe brief." in run.loaded[0].detokenize(request.prompt)
+
+
+def test_a_gzip_file_that_is_cut_short_is_named_before_any_loading(run, tmp_path):
+    (tmp_path / "in").write_bytes(gzip.compress(b'{"prompt": "a"}\n')[:-6])
+    status, _, errors = run("batch", "m", "-i", tmp_path / "in", "-o", tmp_path / "out")
+    assert status == 1 and "damaged gzip file" in errors and not run.loaded
 
 
 class Bucket(MemoryFileSystem):

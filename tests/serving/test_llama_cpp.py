@@ -5,6 +5,7 @@ import json
 import pytest
 from jaxinfer_serving.native.line_stops import Deadline
 
+from jaxinfer.errors import InvalidRequest
 from tests.serving.servers import serving
 from tests.text.fake_engine import fake_pipeline
 from tests.text.tiny_tokenizer import BOS, END
@@ -146,5 +147,5 @@ def test_a_mistake_comes_back_in_llama_cpps_shape(client, path, body, status, ki
 
 
 def test_a_stream_that_fails_ends_with_the_error(client):
-    client.engine.script = [72, ValueError("it broke")]
+    client.engine.script = [72, InvalidRequest("it broke")]
     assert events_of(client)[-1] == {"error": {"code": 400, "message": "it broke", "type": "invalid_request_error"}}

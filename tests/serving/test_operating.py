@@ -18,6 +18,7 @@ from jaxinfer.engine.loop import Stats
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.engine.runner import Runner
 from jaxinfer.errors import EngineError
+from jaxinfer.sampling import SamplingParams
 from jaxinfer.text.options import TextOptions
 from jaxinfer.text.pipeline import Pipeline
 from tests.reference import tiny
@@ -112,6 +113,28 @@ def test_default_template_variables_give_way_to_a_requests(tmp_path):
         assert client.post("/apply-template", messages=HELLO, chat_template_kwargs={"b": 3})["prompt"] == "13Hi"
 
 
+def test_a_value_error_of_ours_is_a_500_with_a_traceback(client, caplog, monkeypatch):
+    monkeypatch.setattr(client.engine, "submit", lambda *_: int("a bug"))
+    assert client.http.post(CHAT, json={"messages": HELLO}).status_code == 500 and "Traceback" in caplog.text
+
+
+def test_without_a_key_another_sites_page_cannot_post(tmp_path):
+    cases = [
+        ("https://other.example", "text/plain;charset=UTF-8", 403),
+        ("null", "application/x-www-form-urlencoded", 403),
+        ("https://other.example", None, 403),
+        ("https://friend.example", "text/plain", 200),
+        ("https://proxy.example", "application/json", 200),  # our own page, under another name
+        (None, "text/plain", 200),
+    ]
+    with serving(fake_pipeline(tmp_path), tmp_path / "storage", allowed_origins=("https://friend.example",)) as client:
+        for origin, kind, status in [*cases, (client.url, "text/plain", 200)]:
+            headers = {name: value for name, value in (("Origin", origin), ("Content-Type", kind)) if value}
+            assert client.http.post(COMPLETIONS, content='{"prompt": "a"}', headers=headers).status_code == status
+        form = {"data": {"purpose": "batch"}, "files": {"file": b"x"}, "headers": {"Origin": "https://other.example"}}
+        assert client.http.post("/v1/files", **form).status_code == 403 and not client.server.store.files
+
+
 def test_metrics_can_be_public_and_profiling_is_off(tmp_path):
     with serving(fake_pipeline(tmp_path), tmp_path / "storage", api_key="k", public_metrics=True) as client:
         assert [client.http.get(path).status_code for path in ("/metrics", "/props")] == [200, 401]
@@ -131,7 +154,7 @@ def test_it_serves_https(tmp_path):
 
 def test_a_real_engine_is_counted_traced_and_unhealthy_while_a_step_hangs(tmp_path, monkeypatch):
     sizes = {"tp": 1, "max_num_seqs": 1, "max_step_tokens": 8, "max_model_len": 64, "page_size": 4}
-    pipeline = Pipeline.load(tiny.checkpoint("llama"), EngineOptions(**sizes))
+    pipeline = Pipeline.load(tiny.checkpoint("llama"), EngineOptions(**sizes), defaults=SamplingParams(min_tokens=2))
     body = {"prompt": list(range(10)), "max_tokens": 3, "temperature": 0}
     with serving(pipeline, tmp_path / "storage", profile_dir=str(tmp_path), step_timeout=0.01) as client:
         assert {name: value for name, value in vllm_metrics(client).items() if value} == {"cache_config_info 4 16": 1}
@@ -152,6 +175,8 @@ def test_a_real_engine_is_counted_traced_and_unhealthy_while_a_step_hangs(tmp_pa
         assert [client.http.post("/stop_profile").status_code for _ in range(2)] == [200, 409]
         until(lambda: vllm_metrics(client)["request_success_total length"] == 2)
         found = vllm_metrics(client)
+        scored = client.post(COMPLETIONS, **body | {"max_tokens": 0, "echo": True, "logprobs": 0})
+        assert len(scored["choices"][0]["logprobs"]["token_logprobs"]) == 10  # although min_tokens is 2 by default
     counts = {"prompt_tokens_total": 20, "prefix_cache_hits_total": 8, "inter_token_latency_seconds_count": 4}
     counts |= {
         "generation_tokens_total": 6,

@@ -12,6 +12,8 @@ from jaxinfer.errors import InvalidRequest
 from jaxinfer_serving.wire.codec import MAX_BODY_BYTES, decode
 from jaxinfer_serving.wire.requests import CHAT, COMPLETIONS
 
+WRAPPER = ("custom_id", "method", "url", "body")
+
 # Undecodable bytes become a lone surrogate, which spoils their own line and no other.
 codecs.register_error("jaxinfer.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
 
@@ -26,6 +28,8 @@ class Entry:
     url: str = ""
     body: dict[str, Any] = field(default_factory=dict)
     problem: InvalidRequest | None = None
+    labels: dict[str, Any] = field(default_factory=dict)  # further members of its result
+    ignored: tuple[str, ...] = ()  # its keys that lie outside the body, and have no effect
 
 
 def read_entries(file: IO[bytes], endpoint: str | None = None) -> Iterator[Entry]:
@@ -33,19 +37,22 @@ def read_entries(file: IO[bytes], endpoint: str | None = None) -> Iterator[Entry
     first_use: dict[str | int, int] = {}
     for count, (line, data) in enumerate(_lines(file), 1):
         result_id = "batch_req_" + hashlib.blake2b(b"%d %b" % (line, data), digest_size=12).hexdigest()
-        custom_id = None
+        custom_id, labels = None, {}
         try:
-            record = _decode(data)
+            record = _whole_numbers(_decode(data))
+            if (own_id := record.pop("id", None)) is not None:
+                labels = {"input_id": own_id if type(own_id) in (str, int) else json.dumps(own_id)}
             custom_id = _custom_id(record, None if endpoint else f"request-{count}")
             if (first := first_use.setdefault(custom_id, line)) != line:
                 message = f"custom_id {custom_id!r:.80} was already used on line {first}"
                 raise InvalidRequest(message, "custom_id", "duplicate_custom_id")
             wrapped = endpoint or record.get("body") is not None
-            url, body = _unwrap(record, endpoint) if wrapped else (_route(record), record)
+            url, body = _unwrap(record, endpoint) if wrapped else (_route(record), _flattened(record))
         except InvalidRequest as problem:
-            yield Entry(line, result_id, custom_id, problem=problem)
+            yield Entry(line, result_id, custom_id, problem=problem, labels=labels)
         else:
-            yield Entry(line, result_id, custom_id, url, body)
+            outside = [key for key, value in record.items() if wrapped and key not in WRAPPER and value is not None]
+            yield Entry(line, result_id, custom_id, url, _whole_numbers(body), labels=labels, ignored=tuple(outside))
 
 
 def _lines(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
@@ -69,6 +76,28 @@ def _decode(data: bytes) -> dict[str, Any]:
         return decode(data)
     except InvalidRequest as error:
         raise InvalidRequest(f"{error}; write one JSON object on each line", code="invalid_json_line") from None
+
+
+def _whole_numbers(record: dict[str, Any]) -> dict[str, Any]:
+    """A table's column of integers becomes floats if it has gaps."""
+
+    def exact(value: Any) -> bool:
+        return type(value) is float and value.is_integer() and abs(value) <= 2**53
+
+    return {key: int(value) if exact(value) else value for key, value in record.items()}
+
+
+def _flattened(row: dict[str, Any]) -> dict[str, Any]:
+    """A bare body, with its `sampling_params` and its `system` message where the server expects them."""
+    body = {key: value for key, value in row.items() if value is not None}
+    if isinstance(body.get("sampling_params"), dict):
+        for key, value in body.pop("sampling_params").items():
+            if value is not None and body.setdefault(key, value) != value:
+                raise InvalidRequest(f"{key!r:.80} has another value in sampling_params; give one", code="invalid_body")
+    if isinstance(body.get("system"), str) and isinstance(body.get("messages"), list):
+        system = body.pop("system")
+        body["messages"] = [{"role": "system", "content": system}, *body["messages"]] if system else body["messages"]
+    return body
 
 
 def _custom_id(record: dict[str, Any], default: str | None) -> str | int:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import gzip
+import io
+import json
 import logging
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 from etils import epath
 from jaxinfer_convert.files import BUCKETS
@@ -19,6 +23,7 @@ from jaxinfer.text.requests import TOKEN_LIMITS
 from jaxinfer_serving.batch.entries import Entry, read_entries
 from jaxinfer_serving.batch.results import AppendedResults, PartedResults, ResultLine, Results
 from jaxinfer_serving.batch.runner import LineLimit, answer_all
+from jaxinfer_serving.batch.settings import Settings, check_unchanged
 from jaxinfer_serving.service import Service, favour_the_engine
 from jaxinfer_serving.tasks import race
 
@@ -28,10 +33,12 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 LOG_SECONDS = 30
+GZIP = b"\x1f\x8b"
+BLANK = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"  # in any Unicode encoding, with its byte-order mark
 
 
 def run_job(
-    service: Service, source: str, target: str, load: Callable[[], Pipeline], max_tokens: int | None = None
+    service: Service, source: str, target: str, load: Callable[[], Pipeline], settings: Settings, allow_changes: bool
 ) -> None:
     """Both files are checked before `load` is called, and it is not called if every line is already answered."""
     for flag, path in (("--input", source), ("--output", target)):
@@ -41,18 +48,25 @@ def run_job(
         raise ValueError(f"--input {source} is not a regular file; name a JSONL file that can be read twice")
     if source == target or (Path(target).exists() and Path(source).exists() and Path(source).samefile(target)):
         raise ValueError(f"--output {target} is the input; choose another")
+    if target.endswith(".gz"):
+        raise ValueError(f"--output {target} cannot be compressed, since it grows a line at a time; drop the .gz")
     if next(_read(source), None) is None:
         raise ValueError(f"--input {source} has no requests")
 
     with closing(_open_results(target)) as results:
         total = _count(source, target, results)
+        earlier = None if allow_changes else results.settings
+        check_unchanged(target, earlier, settings)
         if results.ids:
             logger.info("%s already answers %d of %d lines", target, len(results.ids), total)
         if len(results.ids) < total:
             with closing(service):
                 service.attach(load())
                 favour_the_engine()
-                remaining = (_limited(entry, max_tokens) for entry in _read(source) if entry.id not in results.ids)
+                if commit := service.pipeline.commit:
+                    settings = settings | {"commit": commit}
+                    check_unchanged(target, earlier, settings)
+                remaining = (_under(settings, entry) for entry in _read(source) if entry.id not in results.ids)
                 asyncio.run(_answer(service, remaining, results, total))
         results.finish()
     if results.failed == total:
@@ -71,7 +85,27 @@ def _check_url(flag: str, url: str) -> None:
 
 def _read(source: str) -> Iterator[Entry]:
     with epath.Path(source).open("rb") if "://" in source else open(source, "rb") as file:
-        yield from read_entries(file)
+        try:
+            yield from read_entries(_as_lines(file))
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise ValueError(f"--input {source} is a damaged gzip file: {error}") from None
+
+
+def _as_lines(file: Any) -> IO[bytes]:
+    """Look inside gzip, and take the items of one JSON array for lines."""
+    if _start(file).startswith(GZIP):
+        file = gzip.GzipFile(fileobj=file)
+    if _start(file).lstrip(BLANK).startswith(b"["):
+        with suppress(ValueError, RecursionError):  # then it is only a bad first line
+            return io.BytesIO("\n".join(map(json.dumps, json.load(file))).encode())
+        file.seek(0)
+    return file
+
+
+def _start(file: IO[bytes]) -> bytes:
+    start = file.read(256)
+    file.seek(0)
+    return start
 
 
 def _open_results(target: str) -> Results:
@@ -91,6 +125,10 @@ def _count(source: str, target: str, results: Results) -> int:
             "restore the input, or choose another --output"
         )
     return total
+
+
+def _under(settings: Settings, entry: Entry) -> Entry:
+    return _limited(replace(entry, labels=entry.labels | {"settings": settings}), settings.get("max_tokens"))
 
 
 def _limited(entry: Entry, max_tokens: int | None) -> Entry:

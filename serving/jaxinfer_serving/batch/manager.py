@@ -20,7 +20,7 @@ from jaxinfer_serving.batch.runner import LineLimit, answer_all
 from jaxinfer_serving.batch.store import Batch, Counts, Problem, Problems, Status, Store, new_id
 from jaxinfer_serving.service import Service
 from jaxinfer_serving.tasks import race
-from jaxinfer_serving.wire.errors import Unavailable
+from jaxinfer_serving.wire.errors import Unavailable, is_disk_full
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ MAX_LINES = 50_000
 MAX_PROBLEMS = 100
 WINDOW_SECONDS = 24 * 60 * 60
 POLL_SECONDS = 0.1
+FULL_DISK_SECONDS = 5.0
 
 
 class NewBatch(BaseModel, frozen=True, strict=True):
@@ -79,7 +80,7 @@ class BatchManager:
         task.add_done_callback(self._tasks.discard)
 
     def _move(self, batch_id: str, status: Status, **changes: Any) -> Batch:
-        changes |= {"status": status, f"{status}_at": int(time.time())}
+        changes = {"status": status, f"{status}_at": int(time.time()), "errors": None} | changes
         self._store.save(self._store.batch(batch_id).model_copy(update=changes))
         return self._store.batch(batch_id)
 
@@ -88,11 +89,25 @@ class BatchManager:
 
     async def _run(self, batch_id: str) -> None:
         try:
-            await self._advance(self._store.batch(batch_id))
+            while not await self._advance_if_there_is_room(batch_id):
+                await asyncio.sleep(FULL_DISK_SECONDS)
         except Unavailable as error:
             logger.error("%s will go on after a restart: %s", batch_id, error)
         except Exception:
             logger.exception("%s will go on after a restart", batch_id)
+
+    async def _advance_if_there_is_room(self, batch_id: str) -> bool:
+        try:
+            await self._advance(self._store.batch(batch_id))
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            if self._store.batch(batch_id).errors is None:
+                logger.error("%s waits for room on the disk of %s", batch_id, self._store.root)
+            problem = Problem(code="disk_full", message="the server's disk is full; the batch goes on once it has room")
+            self._show(batch_id, errors=Problems(data=[problem]))
+            return False
+        return True
 
     async def _advance(self, batch: Batch) -> None:
         total, problems = batch.request_counts.total, list[Problem]()
@@ -105,7 +120,7 @@ class BatchManager:
             self._move(batch.id, "in_progress", request_counts=Counts(total=total))
 
         with closing(await asyncio.to_thread(AppendedResults, self._store.progress(batch))) as results:
-            self._show(batch.id, total, results)
+            self._show(batch.id, request_counts=_counts(total, results))
             await race(self._interruption(batch.id), self._answer(batch, total, results))
             if self._status(batch.id) == "in_progress" and len(results.ids) == total:
                 self._move(batch.id, "finalizing")
@@ -138,7 +153,7 @@ class BatchManager:
     async def _answer(self, batch: Batch, total: int, results: Results) -> None:
         def record(result: ResultLine) -> None:
             results.add(result)
-            self._show(batch.id, total, results)
+            self._show(batch.id, request_counts=_counts(total, results), errors=None)
 
         if batch.model != self._service.model:
             logger.warning("%s was begun with %s, and waits for a server of that model", batch.id, batch.model)
@@ -148,10 +163,9 @@ class BatchManager:
         remaining = (entry for entry in self._entries(batch) if entry.id not in results.ids)
         await answer_all(self._service, remaining, record, self._limit)
 
-    def _show(self, batch_id: str, total: int, results: Results) -> None:
-        """Counts follow from the results on disk, so they are updated in memory only."""
-        counts = Counts(total=total, completed=len(results.ids) - results.failed, failed=results.failed)
-        self._store.batches[batch_id] = self._store.batch(batch_id).model_copy(update={"request_counts": counts})
+    def _show(self, batch_id: str, **changes: Any) -> None:
+        """In memory only: counts follow from the results on disk, and a full disk could not take the news."""
+        self._store.batches[batch_id] = self._store.batch(batch_id).model_copy(update=changes)
 
     def _publish(self, batch: Batch, results: Results, end: Status) -> dict[str, str | None]:
         """Split the results into the output file and the error file. Lines never run go in the second."""
@@ -176,3 +190,7 @@ class BatchManager:
                 return file.id
         first = next(lines, None)
         return self._store.add_file(chain([first], lines), name, "batch_output").id if first else None
+
+
+def _counts(total: int, results: Results) -> Counts:
+    return Counts(total=total, completed=len(results.ids) - results.failed, failed=results.failed)

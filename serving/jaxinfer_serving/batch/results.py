@@ -5,8 +5,8 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -27,7 +27,9 @@ class ResultLine(NamedTuple):
     data: bytes  # with its line break
 
 
-def answered(entry: Entry, status: int, body: dict[str, Any]) -> ResultLine:
+def answered(entry: Entry, status: int, body: dict[str, Any], ignored: Sequence[str] = ()) -> ResultLine:
+    if names := [*entry.ignored, *ignored]:
+        entry = replace(entry, labels=entry.labels | {"ignored_fields": names})
     return _line(entry, {"status_code": status, "request_id": f"req_{uuid.uuid4().hex}", "body": body}, None)
 
 
@@ -37,7 +39,7 @@ def never_run(entry: Entry, code: str | None, message: str) -> ResultLine:
 
 def _line(entry: Entry, response: dict[str, Any] | None, error: dict[str, Any] | None) -> ResultLine:
     result = {"id": entry.id, "custom_id": entry.custom_id, "line": entry.line, "response": response, "error": error}
-    return ResultLine(entry.id, succeeded(result), encode(result).encode() + b"\n")
+    return ResultLine(entry.id, succeeded(result), encode(result | entry.labels).encode() + b"\n")
 
 
 def succeeded(result: dict[str, Any]) -> bool:
@@ -50,6 +52,7 @@ class Results:
 
     ids: set[str] = field(default_factory=set)
     failed: int = 0
+    settings: dict[str, Any] | None = None  # those of the last earlier result that records any
 
     def add(self, result: ResultLine) -> None:
         self._write(result.data)
@@ -78,6 +81,7 @@ class Results:
                 if line.strip():
                     result = from_json(line)
                     self._count(ResultLine(result["id"], succeeded(result), line))
+                    self.settings = result.get("settings", self.settings)
             except (ValueError, LookupError, TypeError):
                 raise ValueError(f"line {number} of {name} is not a batch result; choose another output") from None
             size += len(line)

@@ -75,7 +75,7 @@ async def _result(service: Service, entry: Entry) -> ResultLine:
     while True:
         try:
             async with service.running(service.workers.batch, start) as generation:
-                return await generation.whole(partial(answered, entry, 200))
+                return await generation.whole(partial(answered, entry, 200, ignored=generation.ignored))
         except Overloaded:
             await asyncio.sleep(OVERLOADED_PAUSE_SECONDS)
         except Exception as error:

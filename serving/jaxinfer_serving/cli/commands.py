@@ -9,6 +9,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import fields
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from jaxinfer import exiting
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.errors import EngineError
 from jaxinfer.parallel.options import ClusterOptions
-from jaxinfer.sampling import SamplingParams
+from jaxinfer.sampling import FIELDS, SamplingParams
 from jaxinfer.text.options import TextOptions
 from jaxinfer_serving import logs, version
 from jaxinfer_serving.bench.workloads import CONCURRENT, DEFAULT, WORKLOADS, choose
@@ -34,6 +35,18 @@ if TYPE_CHECKING:
     from jaxinfer.text.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
+
+# Beside the text and sampling flags, these can change an answer. The mesh and the sizes only change its rounding.
+ANSWERING_OPTIONS = (
+    "revision",
+    "base_model",
+    "lora",
+    "dtype",
+    "quantize",
+    "quantize_skip",
+    "kv_cache_dtype",
+    "max_tokens",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -129,6 +142,8 @@ def build_parser() -> ArgumentParser:
     command = add(batch, "--input IN --output OUT")
     command.add_argument("-i", "--input", required=True, metavar="IN", help="JSONL requests: a path or a gs:// URL.")
     command.add_argument("-o", "--output", required=True, metavar="OUT", help="JSONL results; resumed if it exists.")
+    doc = "Resume although the model or the defaults have changed."
+    command.add_argument("--allow-changes", action="store_true", help=doc)
     add_limit(command, "Token limit of lines that set none. Default: 16 for a prompt, the context for messages.")
     add_options(command, "many hosts", ClusterOptions)
     add_request_options(command)
@@ -217,10 +232,14 @@ def batch(args: Namespace) -> None:
     SamplingParams(max_tokens=max_tokens)  # a bad limit should fail now, not on every line
 
     from jaxinfer_serving.batch.job import run_job
+    from jaxinfer_serving.batch.settings import job_settings
     from jaxinfer_serving.service import Service
 
     service = Service(args.model, args.served_model_name, args.strict_fields)
-    on_hosts(args, partial(run_job, service, args.input, args.output, max_tokens=max_tokens), load)
+    names = [*ANSWERING_OPTIONS, *(each.name for each in fields(TextOptions)), *(f.name for f in FIELDS if f.flags)]
+    settings = job_settings(args.model, {name: getattr(args, name) for name in names})
+    job = partial(run_job, service, args.input, args.output, settings=settings, allow_changes=args.allow_changes)
+    on_hosts(args, job, load)
 
 
 def convert(args: Namespace) -> None:

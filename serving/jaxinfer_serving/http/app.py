@@ -26,6 +26,7 @@ from jaxinfer_serving.http.inspection import Detokenize, InspectionRoutes, Token
 from jaxinfer_serving.http.messages import error_response, json_response
 from jaxinfer_serving.http.openapi import Upload, document
 from jaxinfer_serving.http.options import ServerOptions
+from jaxinfer_serving.http.origins import RefuseOtherSites
 from jaxinfer_serving.http.pooling import PoolingRoutes
 from jaxinfer_serving.http.profiling import ProfileRoutes
 from jaxinfer_serving.http.request_log import ID_HEADER, RequestLog
@@ -67,6 +68,8 @@ def create_app(service: Service, store: Store, options: ServerOptions) -> Starle
         middleware.append(Middleware(CORSMiddleware, allow_origins=options.allowed_origins, **allowed))  # type: ignore[arg-type]
     if options.api_key is not None:
         middleware.append(Middleware(RequireKey, key=options.api_key, public=public, errors_of=errors_of))
+    else:
+        middleware.append(Middleware(RefuseOtherSites, allowed=options.allowed_origins, errors_of=errors_of))
     routes = [
         *(Route(each.path, each.endpoint, methods=[each.method]) for each in operations),
         Route("/openapi.json", openapi),

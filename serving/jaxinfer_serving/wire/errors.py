@@ -1,11 +1,14 @@
 """Which status and body each exception becomes."""
 
+import errno
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from jaxinfer.errors import EngineError, InvalidRequest, Overloaded
+from jaxinfer_convert import CheckpointError
+
+from jaxinfer.errors import EngineError, InvalidOption, InvalidRequest, Overloaded
 from jaxinfer_serving.request_record import note_failure
 
 logger = logging.getLogger(__name__)
@@ -42,15 +45,22 @@ class Failure(NamedTuple):
     body: dict[str, Any]
 
 
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 def failure(error: BaseException) -> Failure:
     """The reply to an exception. SDKs retry a 5xx by themselves, so a client's mistake never becomes one."""
     message, param, code = str(error), None, None
-    if isinstance(error, ValueError):
+    if isinstance(error, InvalidRequest | InvalidOption | CheckpointError):
         status, kind = (error.status if isinstance(error, StatusError) else 400), "invalid_request_error"
         if isinstance(error, InvalidRequest):
             param, code = error.param, error.code
     elif isinstance(error, Overloaded | Unavailable):
         status, kind = 503, "unavailable_error"
+    elif is_disk_full(error):
+        status, kind, code = 507, "server_error", "disk_full"
+        message = "the server's disk is full; make room there, or delete files, and try again"
     else:
         status, kind = 500, "server_error"
         if not isinstance(error, EngineError):

@@ -9,6 +9,7 @@ from jaxinfer_serving.wire.errors import Failure, failure
 
 _TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     500: "api_error",
