@@ -20,7 +20,6 @@ from jaxinfer.engine.stack import Routings, Stack
 from jaxinfer.engine.vision import Grids, Shown, VisionPrograms
 from jaxinfer.kernels.loops import CPU_MATMUL_OPTIONS, CPU_OPTIONS
 from jaxinfer.layers.batch import Batch
-from jaxinfer.layers.lora import wanted_columns
 from jaxinfer.layers.vision.mrope import multimodal_rotation
 from jaxinfer.models.decoder import Hidden, LayerFunction, Memory
 
@@ -51,7 +50,6 @@ class Forward:
         self._model, mesh, self._sizes = engine_config.model, engine_config.mesh, engine_config.sizes
         self._mesh = mesh
         self._vision, self._taps = vision, engine_config.taps
-        self._adapters = engine_config.adapters
         self._embed_graph = nnx.graphdef(self._model.embed)
         on_cpu = engine_config.kernels.native_cpu
         options, layer_options = (CPU_OPTIONS, CPU_MATMUL_OPTIONS) if on_cpu else (None, None)
@@ -148,8 +146,7 @@ class Forward:
         embed = nnx.merge(self._embed_graph, params)
         x = embed(tokens)
         batch = embed.batch(spans, page_tables)._replace(layer_inputs=embed.layer_inputs(tokens, x))
-        if self._adapters and inputs.adapters is not None:
-            batch = batch._replace(adapters=wanted_columns(inputs.adapters, self._adapters.slots, self._adapters.rank))
+        batch = batch._replace(adapters=inputs.adapters)
         if grids is not None:
             batch = batch._replace(rotation=multimodal_rotation(embed.config, spans, grids[inputs.slots]))
         return x, batch, tables

@@ -31,7 +31,7 @@ class Batch(NamedTuple):
     sliding_rotation: Rotation | None  # for the sliding layers, if their RoPE differs
     layer_inputs: tuple[Float[Array, "tokens size"], ...] = ()  # one for each layer, if the model has them
     image_ends: Int[Array, " tokens"] | None = None  # as in `Layout`
-    adapters: Bool[Array, "tokens slots*rank"] | None = None  # the columns of each token's own slot
+    adapters: Int[Array, " tokens"] | None = None  # each token's slot, if the engine has any
 
     def through(self, table: int, layer: int = 0) -> Self:
         """A layer's view. It does not tell which table that is, so layers that are alike can share an executable."""

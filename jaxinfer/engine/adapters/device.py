@@ -23,11 +23,10 @@ def with_slots(params: Params, slots: Params) -> Params:
 
 class DeviceSlots:
     def __init__(self, layout: AdapterLayout, mesh: Mesh) -> None:
-        self._layout, self._mesh = layout, mesh
+        self._mesh = mesh
         self._lazies, self._tree = jax.tree.flatten(layout.lazy_params)
-        write = partial(_write, layout.slots, layout.rank)
         specs = {lazy.spec for lazy in self._lazies}
-        self._write = {spec: Program(mesh, write, (spec, spec, WHOLE), spec, donate=(0,)) for spec in specs}
+        self._write = {spec: Program(mesh, _write, (spec, spec, WHOLE), spec, donate=(0,)) for spec in specs}
         zeros = [np.zeros(lazy.shape, abstract_param(lazy, mesh).dtype) for lazy in self._lazies]
         self.arrays = jax.tree.unflatten(
             self._tree, map(partial(place, mesh), zeros, (lazy.spec for lazy in self._lazies))
@@ -36,17 +35,16 @@ class DeviceSlots:
 
     def fill(self, slot: np.ndarray, factors: Sequence[np.ndarray | None]) -> None:
         """`factors` are `Adapter.arrays`."""
-        slots, rank, filled = self._layout.slots, self._layout.rank, []
+        filled = []
         for lazy, array, given in zip(self._lazies, jax.tree.leaves(self.arrays), factors, strict=True):
-            padded = np.zeros((lazy.shape[0] // (slots * rank), rank, lazy.shape[1]), lazy.dtype)
+            *parts, _, rank, width = lazy.shape
+            padded = np.zeros((*parts, 1, rank, width), lazy.dtype)
             if given is not None:
-                padded[:, : given.shape[1]] = given
-            rows = put(self._mesh, padded.reshape(-1, lazy.shape[1]).view(array.dtype), lazy.spec)
-            filled.append(self._write[lazy.spec](array, rows, put(self._mesh, slot, WHOLE)))
+                padded.reshape(-1, rank, width)[:, : given.shape[1]] = given
+            inputs = put(self._mesh, padded.view(array.dtype), lazy.spec), put(self._mesh, slot, WHOLE)
+            filled.append(self._write[lazy.spec](array, *inputs))
         self.arrays = jax.tree.unflatten(self._tree, filled)
 
 
-def _write(slots: int, rank: int, array: Array, rows: Float[Array, "parts*rank width"], slot: Array) -> Array:
-    by_slot = array.reshape(-1, slots, rank, array.shape[1])
-    by_slot = lax.dynamic_update_index_in_dim(by_slot, rows.reshape(-1, rank, array.shape[1]), slot - 1, axis=1)
-    return by_slot.reshape(array.shape)
+def _write(array: Float[Array, "*parts slots rank width"], one: Array, slot: Array) -> Array:
+    return lax.dynamic_update_slice_in_dim(array, one, slot - 1, axis=array.ndim - 3)

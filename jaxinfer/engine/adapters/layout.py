@@ -65,16 +65,17 @@ class AdapterLayout:
     @property
     def lazy_params(self) -> dict[int, Any]:
         """The `Factors` of each linear. They have shapes and no contents."""
-        dtype, rows = np.dtype(self.kernels.dtype), self.slots * self.rank
+        dtype = np.dtype(self.kernels.dtype)
 
-        def matrix(rows: int, split: Split | None, size: int) -> Lazy:
-            shape, spec = (rows, split.rows.size if split else size), P(None, MODEL if split else None)
+        def stack(split: Split | None, size: int, *parts: int) -> Lazy:
+            shape = (*parts, self.slots, self.rank, split.rows.size if split else size)
+            spec = P(*[None] * (len(shape) - 1), MODEL if split else None)
             as_bits = self.kernels.native_cpu and dtype == jnp.bfloat16
             return Lazy(Source(shape, dtype, "slots"), dtype, spec, "other", as_bits)
 
         def factors(parts: list[Projection]) -> dict[str, Any]:
-            a = matrix(len(parts) * rows, parts[0].columns, parts[0].shape[1])
-            return {"a": a, "b": [matrix(rows, part.rows, part.shape[0]) for part in parts]}
+            a = stack(parts[0].columns, parts[0].shape[1], len(parts))
+            return {"a": a, "b": [stack(part.rows, part.shape[0]) for part in parts]}
 
         return jax.tree.map(factors, self.linears, is_leaf=lambda node: isinstance(node, list))
 
