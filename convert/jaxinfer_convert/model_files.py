@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -221,10 +222,8 @@ def _with_base(adapter: ModelFiles, base_model: str | None) -> ModelFiles:
 
     config = read_json(adapter.folder / ADAPTER_CONFIG)
     name = base_model or config.get("base_model_name_or_path")
-    offered = adapter.remote.sizes() if adapter.remote and (adapter.folder / "config.json").exists() else None
-    whole = matching(offered or os.listdir(adapter.folder), [f"{file}*" for file in WEIGHT_FILES])
     try:
-        if whole and base_model is None:  # the base lies beside it
+        if base_model is None and _holds_a_model(adapter):
             base = _checked(adapter)
         elif isinstance(name, str):
             base = _checked(_find(name, None if base_model or not is_hub_id(name) else config.get("revision")))
@@ -237,6 +236,15 @@ def _with_base(adapter: ModelFiles, base_model: str | None) -> ModelFiles:
         raise CheckpointError(f"the base of the adapter {adapter.name} is unusable: {error}. {remedy}") from None
     log.info("%s is an adapter, and is merged into %s", adapter.name, base.name)
     return ModelFiles(adapter.name, overlay(adapter.folder, base.folder, adapter.name), adapter.remote, base=base)
+
+
+def _holds_a_model(files: ModelFiles) -> bool:
+    if not (files.folder / "config.json").exists():
+        return False
+    names = os.listdir(files.folder)
+    with suppress(CheckpointError):  # offline, the cache is all that there is
+        names += files.remote.sizes() if files.remote else ()
+    return bool(matching(names, [f"{name}*" for name in WEIGHT_FILES]))
 
 
 def is_hub_id(model: str | os.PathLike[str]) -> bool:

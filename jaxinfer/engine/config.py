@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
+from jaxinfer_convert.peft import Peft
 from jaxinfer_convert.tensor import Tensor
 
 from jaxinfer.cache.groups import ceil_div
@@ -95,6 +96,13 @@ class EngineConfig:
     def with_drafter(self, drafter: Lookup | DraftModel, lengths: tuple[int, ...]) -> "EngineConfig":
         kind: Any = ("head" if drafter.taps else "model") if isinstance(drafter, DraftModel) else "lookup"
         return replace(self, drafter=drafter, sizes=replace(self.sizes, draft_lengths=lengths, drafter=kind))
+
+    def with_permanent_adapter(self, peft: Peft) -> "EngineConfig":
+        """It takes the one slot, which leaves none for the scheduler to give out."""
+        assert self.adapters
+        return replace(
+            self, adapters=replace(self.adapters, permanent=peft), sizes=replace(self.sizes, adapter_slots=0)
+        )
 
     def without_drafter(self) -> "EngineConfig":
         return replace(self, drafter=None, sizes=replace(self.sizes, draft_lengths=(), drafter=None))

@@ -50,6 +50,7 @@ class Forward:
         self._model, mesh, self._sizes = engine_config.model, engine_config.mesh, engine_config.sizes
         self._mesh = mesh
         self._vision, self._taps = vision, engine_config.taps
+        self._one_adapter = bool(engine_config.adapters and engine_config.adapters.permanent)
         self._embed_graph = nnx.graphdef(self._model.embed)
         on_cpu = engine_config.kernels.native_cpu
         options, layer_options = (CPU_OPTIONS, CPU_MATMUL_OPTIONS) if on_cpu else (None, None)
@@ -146,7 +147,7 @@ class Forward:
         embed = nnx.merge(self._embed_graph, params)
         x = embed(tokens)
         batch = embed.batch(spans, page_tables)._replace(layer_inputs=embed.layer_inputs(tokens, x))
-        batch = batch._replace(adapters=inputs.adapters)
+        batch = batch._replace(adapters=jnp.ones_like(tokens) if self._one_adapter else inputs.adapters)
         if grids is not None:
             batch = batch._replace(rotation=multimodal_rotation(embed.config, spans, grids[inputs.slots]))
         return x, batch, tables

@@ -49,6 +49,8 @@ class LiveWeights:
     def change_to_folder(self, folder: Path) -> Change:
         """Every byte is read first, so a damaged file cannot leave the model half changed."""
         own = self._engine_config
+        if own.adapters and own.adapters.permanent:
+            raise InvalidOption("the running model is an adapter beside packed weights; restart with the new model")
         config = _config_like(own.model_config, folder)
         decoder = Decoder(config, open_weights(folder, config), own.mesh, own.kernels, own.dp_attention)
         old, new = by_path(self._lazy_params), by_path(nnx.to_pure_dict(nnx.state(decoder)))

@@ -10,6 +10,7 @@ import jax
 from jaxinfer_convert import ModelFiles
 
 from jaxinfer import sampling
+from jaxinfer.engine.adapters.permanent import beside_packed
 from jaxinfer.engine.config import EngineConfig, drafter_builder, select_kernels
 from jaxinfer.engine.drivers import unused_accelerator
 from jaxinfer.engine.memory import explaining_out_of_memory, memory_budget, size_gpu_pool
@@ -75,6 +76,9 @@ class Loader:
         self._config = read_config(folder, own_head)
         kernels = select_kernels(options, jax.local_devices()[0])
         self.kernels = kernels if tiles is None else kernels.with_tiles(tiles)
+        self._permanent = beside_packed(folder, self._config, options, self.kernels)
+        if self._permanent:
+            self._folder, self._config, self._options, _ = self._permanent
 
     @explaining_out_of_memory()
     def check_kernels(self) -> dict[str, str]:
@@ -118,7 +122,7 @@ class Loader:
         resolved = EngineConfig.resolve(config, weights, options, jax.devices(), self._memory, kernels, build_drafter)
         if kernels is self.kernels:  # and not again without those that fail
             log_notices(config, weights)
-        return resolved
+        return resolved.with_permanent_adapter(self._permanent.adapter) if self._permanent else resolved
 
 
 @cache

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from jaxinfer_convert.files import BASE_LINK
+from jaxinfer_convert.files import ADAPTER_CONFIG, BASE_LINK
 from jaxinfer_convert.merging import Changes, MergedWeights
 from jaxinfer_convert.peft import Peft, is_vocabulary
 from jaxinfer_convert.rules import Weights
@@ -14,7 +14,7 @@ from jaxinfer.models.families import FAMILIES
 
 _UNPACKED = (
     "The adapter's base is quantised. Rounding again could undo the adapter, so the weights that it changes are held "
-    "as floats. To keep them packed, run the base and give the adapter with --lora."
+    "as floats, which take more memory."
 )
 
 
@@ -24,7 +24,7 @@ def base_folder(folder: str | os.PathLike[str]) -> Path | None:
 
 
 def with_adapter(base: ModelConfig, folder: Path) -> ModelConfig:
-    peft = Peft(folder, _name(folder))
+    peft = open_adapter(folder)
     unties = base.generates and any(map(is_vocabulary, peft.changes))
     return replace(
         base,
@@ -37,7 +37,7 @@ def with_adapter(base: ModelConfig, folder: Path) -> ModelConfig:
 
 
 def merged(weights: Weights, base: ModelConfig, folder: Path) -> Weights:
-    peft = Peft(folder, _name(folder))
+    peft = open_adapter(folder)
     peft.check_finite()
     return MergedWeights(weights, changes_to(base, peft), base.tied, base.vocab_size)
 
@@ -46,6 +46,6 @@ def changes_to(config: ModelConfig, peft: Peft) -> Changes:
     return Changes(peft, FAMILIES[config.family].rules(replace(config, tied=False)))
 
 
-def _name(folder: Path) -> str:
-    """Where the adapter lies, and not the folder of links."""
-    return str((folder / "adapter_config.json").readlink().parent)
+def open_adapter(folder: Path) -> Peft:
+    """Errors name the place where it lies, and not the folder of links."""
+    return Peft(folder, str((folder / ADAPTER_CONFIG).readlink().parent))

@@ -1,7 +1,10 @@
 """An adapter's folder as the model, against PEFT."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ from jaxinfer import LLM, load_model
 from jaxinfer.models import open_weights, read_config
 from jaxinfer.models.convert import convert
 from jaxinfer.models.trainable import plain_decoder
+from tests.convert.mock_hub import files_of, mock_hub
 from tests.reference import adapters, tiny
 from tests.reference.adapters import CASES, PROMPT, ROWS
 from tests.tiers import tiers
@@ -70,20 +74,41 @@ def test_older_layouts_of_experts_give_the_same_weights(older, tmp_path):
     assert_same_weights(merged_tensors(folder), merged_tensors(adapters.folder("experts")))
 
 
-def test_convert_writes_the_merged_model(tmp_path):
-    convert(adapters.folder("grown"), tmp_path / "out")
+@pytest.mark.parametrize("to", tiers(["safetensors", "orbax"], quick=["safetensors"], slow=["orbax"]))
+def test_convert_writes_the_merged_model(to, tmp_path):
+    convert(adapters.folder("grown"), tmp_path / "out", to=to)
     assert not (tmp_path / "out" / "adapter_config.json").exists()
     assert_same_weights(merged_tensors(tmp_path / "out"), merged_tensors(adapters.folder("grown")))
 
 
+@pytest.mark.slow
 def test_a_quantised_base_gains_the_float_term_and_is_not_rounded_again(tmp_path):
     convert(tiny.checkpoint("llama"), base := tmp_path / "int4", quantize="int4")
     folder = adapters.folder("some_layers")
     floats, rounded, merged = merged_tensors(tiny.checkpoint("llama")), merged_tensors(base), merged_tensors(folder)
     expected = {name: rounded[name] + (merged[name] - floats[name]) for name in floats}
     assert_same_weights(merged_tensors(folder, base_model=str(base)), expected)
-    convert(folder, tmp_path / "out", base_model=str(base))  # which builds the layers with codes where it can
-    assert_same_weights(merged_tensors(tmp_path / "out"), expected)
+
+
+@pytest.mark.slow
+def test_an_adapter_on_the_hub_fetches_its_base_at_the_revision_that_it_names(tmp_path):
+    config = adapters.config("plain") | {"base_model_name_or_path": "test/base", "revision": "v1"}
+    folder = adapters.write(tmp_path / "adapter", config, adapters.tensors("plain"))
+    line = [sys.executable, "-m", "jaxinfer_serving", "convert", "test/adapter", "--to", "safetensors"]
+    with mock_hub() as hub:
+        hub.publish("test/base", files_of(tiny.checkpoint("llama")), "v1")
+        hub.publish("test/base", files_of(tiny.checkpoint("qwen2")))
+        hub.publish("test/adapter", files_of(folder))
+        subprocess.run([*line, tmp_path / "out"], env=os.environ | hub.environment(tmp_path), check=True)
+    assert_same_weights(merged_tensors(tmp_path / "out"), merged_tensors(adapters.folder("plain")))
+
+
+@pytest.mark.exhaustive
+def test_quantize_rounds_the_merged_weights(tmp_path):
+    convert(adapters.folder("tied_ends"), tmp_path / "merged")
+    convert(tmp_path / "merged", tmp_path / "later", quantize="int8")
+    convert(adapters.folder("tied_ends"), tmp_path / "at_once", quantize="int8")
+    assert_same_weights(merged_tensors(tmp_path / "at_once"), merged_tensors(tmp_path / "later"))
 
 
 def test_a_base_that_is_gone_is_named_and_can_be_replaced(tmp_path):

@@ -3,13 +3,17 @@
 import queue
 import shutil
 from dataclasses import replace
+from unittest.mock import patch
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jaxinfer_convert import CheckpointError
+from jaxinfer_convert.quantized.packed import Packed
 
-from jaxinfer import LLM, SamplingParams
+from jaxinfer import LLM, SamplingParams, load_model
 from jaxinfer.cache.groups import CacheGroups
 from jaxinfer.cache.manager import CacheManager
 from jaxinfer.engine.adapters.slots import Adapter, AdapterSlots
@@ -19,6 +23,10 @@ from jaxinfer.engine.request import Request
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.engine.sequence import Sequence
 from jaxinfer.errors import InvalidOption, InvalidRequest
+from jaxinfer.kernels import Kernels
+from jaxinfer.kernels.hardware import Hardware
+from jaxinfer.layers.linear import Linear
+from jaxinfer.layers.lora import AdaptedLinear
 from jaxinfer.models import abstract_weights, read_config
 from jaxinfer.models.convert import convert
 from tests.adapters.conftest import NAMES, SMALL
@@ -45,7 +53,9 @@ def assert_each_is_greedy_for_its_adapter(llm):
 
 
 def test_a_mixed_batch_with_too_few_slots_and_pages_gives_each_its_own_tokens(llm):
-    assert_each_is_greedy_for_its_adapter(llm)
+    with patch.object(Scheduler, "_preempt", autospec=True, side_effect=Scheduler._preempt) as preempt:
+        assert_each_is_greedy_for_its_adapter(llm)
+    assert any(call.args[2].adapter for call in preempt.call_args_list)
     base = tiny.expected("llama")
     np.testing.assert_allclose(llm.logits(base.prompt), base.logits, atol=2e-3)
 
@@ -85,8 +95,45 @@ def test_other_families(case, mesh):
 def test_a_slot_beside_packed_weights_equals_a_merge_into_their_values(tmp_path):
     convert(tiny.checkpoint("llama"), base := tmp_path / "int4", quantize="int4")
     folder = adapters.folder("some_layers")
-    with LLM(base, **SMALL, tp=1, lora={"a": folder}) as packed, LLM(folder, **SMALL, tp=1, base_model=base) as merged:
-        np.testing.assert_allclose(packed.logits(PROMPT, lora="a"), merged.logits(PROMPT), atol=2e-3)
+    merged = nnx.jit(lambda model: model(np.array([PROMPT])))(load_model(folder, base_model=base))
+    with LLM(folder, **SMALL, tp=1, base_model=base) as llm:
+        assert isinstance(llm.params["layers"][1]["attention"]["qkv"]["weight"], Packed)
+        np.testing.assert_allclose(llm.logits(PROMPT), merged[0], atol=2e-3)
+        with pytest.raises(InvalidOption, match="no slots"):
+            llm.load_lora("another", folder)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", ["plain", "dora"])
+def test_a_quantised_base_with_slots_of_its_own_or_an_adapter_that_no_slot_holds(case, tmp_path):
+    convert(tiny.checkpoint("llama"), base := tmp_path / "int8", quantize="int8")
+    folder, name = adapters.folder(case), "a" if case == "plain" else None
+    merged = nnx.jit(lambda model: model(np.array([PROMPT])))(load_model(folder, base_model=base))
+    options = {"model": base, "lora": {name: folder}} if name else {"model": folder, "base_model": base}
+    with LLM(**options, **SMALL, tp=2) as llm:
+        np.testing.assert_allclose(llm.logits(PROMPT, lora=name), merged[0], atol=2e-3)
+
+
+@pytest.mark.parametrize("stored", ["float32", "bfloat16", "bits"])
+@pytest.mark.parametrize("tokens", [5, 40])
+def test_each_form_of_the_matmul_equals_a_loop_over_tokens(stored, tokens):
+    def drawn(*shape):
+        return random.standard_normal(shape).astype(jnp.bfloat16)
+
+    def held(factor):
+        return jnp.asarray(factor.view(np.uint16) if stored == "bits" else factor.astype(stored))
+
+    random = np.random.default_rng(0)
+    x, a, parts = drawn(tokens, 6).astype("f4"), drawn(2, 3, 4, 6), [drawn(3, 4, 5), drawn(3, 4, 7)]
+    chosen = np.arange(tokens) % 4
+    base = Linear(Kernels(Hardware("cpu"), "float32"), nnx.Param(jnp.zeros((12, 6))), None)
+    layer = AdaptedLinear(base, {"a": held(a), "b": list(map(held, parts))}, jnp.asarray(chosen))
+    expected = np.zeros((tokens, 12))
+    for token in np.flatnonzero(chosen):
+        pairs = zip(a[:, chosen[token] - 1], (b[chosen[token] - 1] for b in parts), strict=True)
+        expected[token] = np.concatenate([x[token] @ down.T.astype("f4") @ up.astype("f4") for down, up in pairs])
+    rounds_between = stored == "bfloat16"  # as an accelerator does
+    np.testing.assert_allclose(nnx.jit(lambda layer: layer(x))(layer), expected, atol=0.1 if rounds_between else 1e-4)
 
 
 def test_score_and_stream_take_an_adapter(llm):

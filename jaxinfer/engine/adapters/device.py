@@ -31,7 +31,8 @@ class DeviceSlots:
         self.arrays = jax.tree.unflatten(
             self._tree, map(partial(place, mesh), zeros, (lazy.spec for lazy in self._lazies))
         )
-        self.fill(np.array(1, np.int32), [None] * len(zeros))  # so that no later one has to compile
+        first = layout.read(layout.permanent).arrays if layout.permanent else [None] * len(zeros)
+        self.fill(np.array(1, np.int32), first)  # so that no later one has to compile
 
     def fill(self, slot: np.ndarray, factors: Sequence[np.ndarray | None]) -> None:
         """`factors` are `Adapter.arrays`."""

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 from jax.sharding import PartitionSpec as P
 from jaxinfer_convert.merging import FLOAT32, Changes, InMemory
 from jaxinfer_convert.model_files import locate_adapter
@@ -41,9 +41,10 @@ class AdapterLayout:
     rank: int
     linears: dict[int, dict[str, list[Projection]]]  # by layer and dotted path: the parts of each that has slots
     left_out: list[Projection]  # by `lora_target_modules`
+    permanent: Peft | None = None  # every token gets this one, and no other can be loaded
 
     @classmethod
-    def of(cls, config: ModelConfig, options: EngineOptions, mesh: Mesh, kernels: Kernels) -> Self:
+    def of(cls, config: ModelConfig, options: EngineOptions, mesh: Mesh | AbstractMesh, kernels: Kernels) -> Self:
         rank = options.max_lora_rank or max(
             (Peft(locate_adapter(path), path).rank or 1 for path in options.adapters.values()), default=DEFAULT_RANK
         )
@@ -104,7 +105,9 @@ class AdapterLayout:
         return Adapter(digest.digest(), tuple(arrays))
 
 
-def _linears(config: ModelConfig, mesh: Mesh, kernels: Kernels) -> Iterator[tuple[int, str, list[Projection]]]:
+def _linears(
+    config: ModelConfig, mesh: Mesh | AbstractMesh, kernels: Kernels
+) -> Iterator[tuple[int, str, list[Projection]]]:
     """Layers that are alike must compare equal, so they keep no names. Building them again shows those."""
     config = replace(config, scheme=None, quantizer=None)
     projections: dict[int, list[Projection]] = {}

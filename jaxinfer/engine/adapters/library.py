@@ -36,7 +36,7 @@ class Library:
         return adapter
 
     def load(self, name: str, path: str | os.PathLike[str], replace: bool = False) -> None:
-        if self._layout is None:
+        if self._layout is None or self._layout.permanent:
             raise InvalidOption("this engine has no slots for adapters; start it with enable_lora=True or with lora")
         check_name(name)
         with self._lock:
