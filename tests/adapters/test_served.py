@@ -32,7 +32,7 @@ BODIES = {
 def client(tmp_path_factory):
     """Its engine only records what it is asked."""
     pipeline = fake_pipeline(tmp_path_factory.mktemp("model"))
-    pipeline.engine.adapters = Library(SimpleNamespace(read=lambda peft: peft))
+    pipeline.engine.adapters = Library(SimpleNamespace(read=lambda peft: peft, permanent=None))
     for name in ("a", "b"):
         pipeline.engine.adapters.load(name, adapters.folder("plain"))
     with serving(pipeline, tmp_path_factory.mktemp("storage"), model="base:7b", strict_fields=True) as client:
