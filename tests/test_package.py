@@ -30,6 +30,8 @@ def test_the_wheel_installs_and_serves_the_api_and_the_chat_page(tmp_path):
     assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == packages
     assert {f"{package}/py.typed" for package in packages} <= set(names)
     assert any(name.endswith("/LICENSE") for name in names)
+    page = [path for path in (ROOT / "serving/jaxinfer_serving/static").rglob("*") if path.is_file()]
+    assert {str(path.relative_to(ROOT / "serving")) for path in page} <= set(names)
 
     uv("venv", venv, "--python", sys.executable)
     uv("pip", "install", "--python", venv, wheel)

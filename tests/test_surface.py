@@ -1,6 +1,6 @@
 """The public surface is what surface.txt lists. A line may be added; changing or removing one breaks users' code.
 
-After an addition, `python -m tests.test_surface` writes the file again.
+After an addition, `python -m tests.test_surface` adds its lines.
 """
 
 import inspect
@@ -90,9 +90,21 @@ def surface():
     return [*python_names(), *commands(), *routes()]
 
 
+def extends(line, earlier):
+    """Whether it gives a flag to more commands, or a function more optional keywords."""
+    if line.startswith("flag "):
+        return line.split()[:2] == earlier.split()[:2] and set(earlier.split()) <= set(line.split())
+    name, _, parameters = line.removesuffix(")").partition("(")
+    positional, star, keywords = parameters.partition(", *, ")
+    kept = [each for each in keywords.split(", ") if "=" not in each or each in earlier]
+    kept = ["*", *kept] if any("=" in each for each in kept) else kept
+    return bool(star) and f"{name}({', '.join([positional, *kept])})" == earlier
+
+
 def test_the_surface_is_the_pinned_one():
     pinned, found = set(PINNED.read_text().splitlines()), set(surface())
-    assert not pinned - found, "these were changed or removed"
+    lost = [earlier for earlier in pinned - found if not any(extends(line, earlier) for line in found)]
+    assert not lost, "these were changed or removed"
     assert not found - pinned, "these are new; if they are meant to be public, run python -m tests.test_surface"
 
 
@@ -129,4 +141,4 @@ def test_the_manual_names_every_method_and_keyword_of_llm():
 
 
 if __name__ == "__main__":
-    PINNED.write_text("\n".join(surface()) + "\n")
+    PINNED.write_text("\n".join(dict.fromkeys([*PINNED.read_text().splitlines(), *surface()])) + "\n")
