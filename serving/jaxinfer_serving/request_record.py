@@ -10,10 +10,10 @@ if TYPE_CHECKING:
 
 MOST_CAUSE = 300  # characters
 
-# A refusal may quote the request: as a string, a list or an object, perhaps cut short, or in another program's words.
-_QUOTED = re.compile(
-    r"""(?<!\w)'(?:\\.|[^'\\])*'?|"(?:\\.|[^"\\])*"?|(?<!\w)[\[{].*|(?<=template)([^:]*: ).*|\n.*""", re.DOTALL
-)
+# A refusal may quote the request: as a string, a list or an object, perhaps cut short.
+_QUOTED = re.compile(r"""(?<!\w)'(?:\\.|[^'\\])*'?|"(?:\\.|[^"\\])*"?|(?<!\w)[\[{].*|\n.*""", re.DOTALL)
+# After these come the words of a chat template, the grammar's compiler or pydantic, which do not mark what they quote.
+_RELAYED = re.compile(r"(template[^:]*: |cannot be enforced: |Input tag ).*", re.DOTALL)
 
 
 @dataclass
@@ -47,5 +47,5 @@ def note_failure(message: str) -> None:
 
 
 def without_quotes(message: str) -> str:
-    plain = _QUOTED.sub(lambda found: f"{found[1] or ''}…", message[:MOST_CAUSE])
+    plain = _RELAYED.sub(r"\1…", _QUOTED.sub("…", message[:MOST_CAUSE]))
     return "".join(letter if letter.isprintable() else "?" for letter in plain)

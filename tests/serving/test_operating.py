@@ -73,6 +73,8 @@ def test_each_request_is_logged_with_its_id_and_its_tokens(client, caplog):
         (CHAT, {"messages": [{"role": "user", "content": SECRET}], "chat_template_kwargs": {"fail": 1}}, "template"),
         (COMPLETIONS, {"prompt": [SECRET, 1]}, "prompt"),
         (COMPLETIONS, {"prompt": "x", "regex": f"({SECRET}"}, "regex"),
+        (COMPLETIONS, {"prompt": "x", "json_schema": {"type": SECRET}}, "json_schema cannot be enforced"),
+        (MESSAGES, {"max_tokens": 1, "messages": [{"role": "user", "content": [{"type": [SECRET]}]}]}, "content.0"),
         (COMPLETIONS, {"prompt": "x", "model": SECRET}, "is not served here"),
         (MESSAGES, {"max_tokens": 1, "messages": [{"role": "user", "content": [SECRET]}]}, "messages"),
     ],
