@@ -13,6 +13,7 @@ from jaxinfer_serving.http.app import HEALTH
 from jaxinfer_serving.http.options import ServerOptions
 
 from jaxinfer.engine.options import EngineOptions
+from jaxinfer.errors import InvalidOption
 from jaxinfer.parallel.options import ClusterOptions
 from jaxinfer.text.options import TextOptions
 from jaxinfer.text.parsing import formats
@@ -59,11 +60,18 @@ def test_their_launch_lines_mean_ours(theirs, ours):
     assert settings(theirs) == settings(ours)
 
 
-def test_flags_without_effect_are_listed_in_one_line(caplog):
+def test_flags_without_effect_are_listed_in_one_line(caplog, tmp_path):
+    (tmp_path / "c.yaml").write_text("enable-chunked-prefill: false")
     with caplog.at_level(logging.WARNING):
-        settings("m --enable-metrics --attention-backend fa3 --seed 0")
+        settings(f"m --enable-metrics --attention-backend fa3 --seed 0 --config {tmp_path}/c.yaml")
     idle, seed = caplog.messages
-    assert idle.endswith("--enable-metrics --attention-backend") and "every request the same seed" in seed
+    assert idle.endswith("--enable-chunked-prefill --enable-metrics --attention-backend")
+    assert "every request the same seed" in seed
+
+
+def test_dp_attention_on_one_rank_is_said_to_have_no_effect(caplog):
+    settings("m --tp-size 8 --enable-dp-attention")
+    assert "--enable-dp-attention has no effect" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -118,6 +126,16 @@ def test_a_config_file_lies_under_the_command_line(encoding, newline, tmp_path):
         "m --ep 4 --tp 1 --no-prefix-cache --api-key 0123 --max-model-len 32000 --served-model-name é b"
         """ --default-chat-template-kwargs '{"thinking": false}'"""
     )
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"), [("api-key: [hunter2, b]", "it takes one"), ('port: 1\napi-key: "hunter2', "YAML at line 2")]
+)
+def test_a_bad_config_file_is_refused_without_showing_its_key(text, hint, tmp_path):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(InvalidOption, match=hint) as refusal:
+        settings(f"m --config {tmp_path}/c.yaml")
+    assert "hunter2" not in str(refusal.value)
 
 
 def test_their_names_for_parsers_are_known():

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import InvalidOption
-from jaxinfer_serving.cli.peers import unify_spellings
+from jaxinfer_serving.cli.peers import SWITCHES_WITHOUT_EFFECT, unify_spellings
 
 
 def fill_from_file(args: Namespace, parser: ArgumentParser) -> None:
@@ -30,18 +30,24 @@ def _flags(path: Path, parser: ArgumentParser) -> Iterator[str]:
     try:
         data = path.read_bytes()
         settings, spelled = yaml.safe_load(data) or {}, yaml.load(data, yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:  # its own words quote the line, which may hold the key
+        lines = sorted({mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark})
+        raise InvalidOption(f"{path} is not YAML at line {' or '.join(map(str, lines))}; check its quotes") from None
     except yaml.YAMLError as error:
         raise InvalidOption(f"{path} is not YAML: {error}") from None
     if not isinstance(settings, dict):
         raise InvalidOption(f"{path} must map flags to values, as in `port: 8000`")
     for key, value in settings.items():
         name = str(key).lstrip("-").replace("_", "-")
-        if value is True or (value is False and not knows(f"--{name}")):
+        if value is True or (value is False and (f"--{name}" in SWITCHES_WITHOUT_EFFECT or not knows(f"--{name}"))):
             yield f"--{name}"
         elif value is False:
             yield from filter(knows, [f"--no-{name}"])  # a plain switch is off already
         elif value is not None:
-            yield from (f"--{name}={text}" for text in _texts(value, spelled.get(key)))
+            flags = [f"--{name}={text}" for text in _texts(value, spelled.get(key))]
+            if len(flags) > 1 and parser.parse_known_args(flags) == parser.parse_known_args(flags[-1:]):
+                raise InvalidOption(f"{path} gives {name} {len(flags)} values, but it takes one")
+            yield from flags
 
 
 def _texts(value: Any, spelled: Any) -> list[str]:

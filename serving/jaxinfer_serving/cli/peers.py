@@ -138,7 +138,9 @@ def _translate_mesh(args: Namespace) -> None:
         raise InvalidOption("--ep multiplies --tp, and the flags of vLLM and SGLang divide it; use one kind")
     devices, ranks = args.tp or 1, args.dp or 1
     ep = args.ep_size or (devices if all_devices else 1)
-    if args.enable_dp_attention and ranks > 1:
+    if args.enable_dp_attention and ranks == 1:
+        logger.warning("--enable-dp-attention has no effect without a --dp-size above 1")
+    elif args.enable_dp_attention:
         if devices % ranks or ep not in (1, devices):
             raise InvalidOption(f"--enable-dp-attention needs a --dp-size that divides {devices}, and no --ep-size")
         ep = devices = devices // ranks
