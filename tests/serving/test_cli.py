@@ -227,10 +227,15 @@ def test_rows_of_a_table_act_or_are_named_as_ignored(run, save, tmp_path):
     assert request.params.max_tokens == 1 and "system\nBe brief." in run.loaded[0].detokenize(request.prompt)
 
 
-def test_a_gzip_file_that_is_cut_short_is_named_before_any_loading(run, tmp_path):
-    (tmp_path / "in").write_bytes(gzip.compress(b'{"prompt": "a"}\n')[:-6])
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [(gzip.compress(b'{"prompt": "a"}\n')[:-6], "damaged gzip file"), (b'[\n{"prompt": "a"}\n', "one JSON array")],
+    ids=["gzip", "array"],
+)
+def test_a_file_that_is_cut_short_is_named_before_any_loading(run, data, cause, tmp_path):
+    (tmp_path / "in").write_bytes(data)
     status, _, errors = run("batch", "m", "-i", tmp_path / "in", "-o", tmp_path / "out")
-    assert status == 1 and "damaged gzip file" in errors and not run.loaded
+    assert status == 1 and cause in errors and not run.loaded
 
 
 class Bucket(MemoryFileSystem):

@@ -9,7 +9,7 @@ import json
 import logging
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -95,10 +95,13 @@ def _as_lines(file: Any) -> IO[bytes]:
     """Look inside gzip, and take the items of one JSON array for lines."""
     if _start(file).startswith(GZIP):
         file = gzip.GzipFile(fileobj=file)
-    if _start(file).lstrip(BLANK).startswith(b"["):
-        with suppress(ValueError, RecursionError):  # then it is only a bad first line
+    if (start := _start(file).translate(None, BLANK)).startswith(b"["):
+        try:
             return io.BytesIO("\n".join(map(json.dumps, json.load(file))).encode())
-        file.seek(0)
+        except (ValueError, RecursionError) as error:
+            if start.startswith(b"[{") and not str(error).startswith("Extra data"):
+                raise ValueError(f"--input starts as one JSON array, but is not valid JSON: {error}") from None
+        file.seek(0)  # it is only a bad first line
     return file
 
 
