@@ -177,6 +177,19 @@ def test_edits_lose_nothing_and_conversations_and_settings_survive_a_reload(clie
     expect(page.locator("#chats option")).to_have_text(["New chat", "Uno"])
 
 
+def test_what_one_tab_adds_to_a_conversation_is_not_lost_to_another(client, page, expect):
+    page.goto(client.url)
+    send(page, "One")
+    other = page.context.new_page()
+    other.goto(client.url)
+    other.get_by_label("Conversation").select_option(label="One")
+    send(other, "Two")
+    expect(page.locator(".text, .content")).to_have_text(["One", "Hello", "Two", "Hello"])
+    other.once("dialog", lambda dialog: dialog.accept())
+    button(other, "Delete").click()
+    expect(page.locator("#chats option")).to_have_text(["New chat"])
+
+
 def test_a_wrong_key_a_bad_setting_and_a_restart_are_each_shown_and_overcome(page, expect, tmp_path):
     pipeline = fake_pipeline(tmp_path, defaults=SamplingParams(temperature=0.35))
     with serving(pipeline, tmp_path / "storage", api_key="key") as client:

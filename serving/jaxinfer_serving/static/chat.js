@@ -29,15 +29,18 @@ function save(conversation) {
   if (conversations.has(conversation.id)) return store.save(conversation).catch(reportStorage);
 }
 
+function showList() {
+  const title = ({ messages: [first] }) => (first ? first.content.trim().slice(0, 60) || "An image" : "New chat");
+  const listed = [...new Set([current, ...conversations.values()])].sort((a, b) => b.updated - a.updated);
+  element("chats").replaceChildren(...listed.map((each) => new Option(title(each), each.id, false, each === current)));
+}
+
 /** Returns the view of the last message. */
 function show(conversation) {
   current = conversation;
   if (current.messages.length) conversations.set(current.id, current);
   sessionStorage.setItem("conversation", current.id);
-
-  const title = ({ messages: [first] }) => (first ? first.content.trim().slice(0, 60) || "An image" : "New chat");
-  const listed = [...new Set([current, ...conversations.values()])].sort((a, b) => b.updated - a.updated);
-  element("chats").replaceChildren(...listed.map((each) => new Option(title(each), each.id, false, each === current)));
+  showList();
 
   const actions = (index) => ({ retry: () => retry(index), edit: (text) => edit(index, text) });
   const views = current.messages.map((message, index) => new MessageView(message, actions(index)));
@@ -142,6 +145,15 @@ const checkConnection = stayConnected((server) => {
     element("attach").hidden = !server.props.modalities.vision;
   }
   showState();
+});
+
+// Without this, a tab would save its stale copy of a conversation over what another had added.
+store.onChangeElsewhere((id, conversation) => {
+  if (id === current.id && running) return;
+  if (conversation) conversations.set(id, conversation);
+  else conversations.delete(id);
+  if (id === current.id) switchTo(conversation);
+  else showList();
 });
 
 onQuestion((question) => mayAsk() && Boolean(answer(current, question)));

@@ -8,6 +8,7 @@ const result = (request) =>
     request.onerror = () => reject(request.error);
   });
 
+const otherTabs = new BroadcastChannel("jaxinfer");
 let database = null;
 
 async function conversations(mode) {
@@ -29,5 +30,18 @@ async function write(change) {
 }
 
 export const loadAll = async () => result((await conversations("readonly")).getAll());
-export const save = (conversation) => write((store) => store.put(conversation));
-export const remove = (id) => write((store) => store.delete(id));
+
+export async function save(conversation) {
+  await write((store) => store.put(conversation));
+  otherTabs.postMessage({ id: conversation.id, conversation });
+}
+
+export async function remove(id) {
+  await write((store) => store.delete(id));
+  otherTabs.postMessage({ id });
+}
+
+/** `listener` gets the id that another tab has changed, and the conversation unless it was deleted. */
+export function onChangeElsewhere(listener) {
+  otherTabs.onmessage = ({ data }) => listener(data.id, data.conversation);
+}
