@@ -48,7 +48,7 @@ def best_mesh(candidates: list[Parallelism], config: ModelConfig, kernels: Kerne
     try:
         weights = WeightBytes.of(config, kernels)
     except InvalidOption:  # `quantize_skip` names modules as only the checkpoint does
-        return candidates[-1]
+        return max(candidates, key=lambda each: (each.width, not each.dp_attention))
 
     def room(candidate: Parallelism) -> float:
         return WEIGHTS_SHARE * memory - weights.on_a_device(candidate)

@@ -6,10 +6,13 @@ import jax
 import pytest
 
 from jaxinfer.engine.config import DoesNotFit, EngineConfig
+from jaxinfer.engine.mesh_choice import best_mesh
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.errors import InvalidOption
 from jaxinfer.layers.moe import Moe
 from jaxinfer.models import abstract_weights, read_config
+from jaxinfer.models.quantization import with_quantizer
+from jaxinfer.parallel.mesh import candidate_meshes
 from tests.engine.driver import load
 from tests.reference import tiny
 
@@ -60,6 +63,13 @@ def test_ranks_share_the_experts_if_they_cannot_each_hold_them(memory, options, 
     config = replace(config, experts=replace(config.experts, width=width))
     found = EngineConfig.resolve(config, abstract_weights(config), EngineOptions(**options), jax.devices(), int(memory))
     assert (found.mesh.shape["data"], found.dp_attention) == chosen
+
+
+def test_weights_that_cannot_be_sized_do_not_turn_on_dp_attention():
+    config = with_quantizer(read_config(tiny.checkpoint("granitemoe")), "int8", ("only_in_the_checkpoint",))
+    candidates = candidate_meshes(jax.devices(), EngineOptions(dp=2), config.num_experts, config.cache_heads)
+    assert [each.dp_attention for each in candidates] == [False, True]
+    assert not best_mesh(candidates, config, resolve().kernels, memory=10**9).dp_attention
 
 
 def test_a_model_too_large_for_a_narrow_copy_gets_a_wider_one():
