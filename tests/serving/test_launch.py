@@ -138,6 +138,12 @@ def test_a_bad_config_file_is_refused_without_showing_its_key(text, hint, tmp_pa
     assert "hunter2" not in str(refusal.value)
 
 
+def test_an_empty_key_in_a_config_file_does_not_open_the_server(tmp_path):
+    (tmp_path / "c.yaml").write_text("api-key:\n")
+    with pytest.raises(ValueError, match="empty api-key"):
+        settings(f"m --config {tmp_path}/c.yaml")
+
+
 def test_their_names_for_parsers_are_known():
     def nothing(text):
         return False

@@ -43,6 +43,8 @@ def _flags(path: Path, parser: ArgumentParser) -> Iterator[str]:
             yield f"--{name}"
         elif value is False:
             yield from filter(knows, [f"--no-{name}"])  # a plain switch is off already
+        elif value is None and name == "api-key":  # as a template leaves it when its variable is not set
+            raise InvalidOption(f"{path} has an empty api-key; give one, or remove the line to serve without")
         elif value is not None:
             flags = [f"--{name}={text}" for text in _texts(value, spelled.get(key))]
             if len(flags) > 1 and parser.parse_known_args(flags) == parser.parse_known_args(flags[-1:]):
