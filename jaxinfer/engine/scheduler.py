@@ -93,10 +93,10 @@ class Scheduler:
         `drafts` are the most that each decode checks. They must fit in the step.
         """
         work = Work()
-        self._adapters.withdraw(self)
         unread = self._schedule_decodes(work, paused, drafts)
         if unread or self.queue.waiting:
             self._schedule_prefills(work, unread)
+        self._adapters.end_turn(self)
         return work
 
     def _schedule_decodes(

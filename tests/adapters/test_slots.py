@@ -254,5 +254,16 @@ def test_a_busy_rank_cannot_keep_a_slot_from_another():
     assert admitted() == []
     busy.remove(first)
     assert admitted() == [waiting]
+    backlog, resident = add(busy, b"c"), add(other, b"a")
+    assert admitted() == []
     other.remove(waiting)
-    assert admitted() == [second]
+    assert admitted() == [second, resident]  # though the first rank still has a request that finds no slot
+
+    late = add(other, b"d")
+    add(busy, b"e")
+    assert admitted() == []
+    busy.remove(second)
+    other.remove(resident)
+    assert admitted() == [backlog]
+    busy.remove(backlog)
+    assert admitted() == [late]

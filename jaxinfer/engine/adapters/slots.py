@@ -22,20 +22,23 @@ class AdapterSlots:
         self._slots: OrderedDict[bytes, int] = OrderedDict()  # by digest, the most recently used last
         self._users: Counter[bytes] = Counter()
         self._loads: dict[int, Adapter] = {}
-        self._claimant: object = None
+        self._line: dict[object, None] = {}  # the askers who were turned away, the longest waiting first
+        self._served = self._turned_away = False  # in the present asker's turn
 
     def admits(self, adapter: Adapter, asker: object) -> bool:
-        """One who is turned away has first claim until `withdraw`, or other ranks could keep every slot for ever."""
-        if self._claimant not in (None, asker):
-            return False
-        if adapter.digest in self._slots or len(self._users) < self._count:
-            return True
-        self._claimant = asker
-        return False
+        """None goes before one who was turned away, or other ranks could keep every slot for ever."""
+        is_first = next(iter(self._line), asker) is asker
+        admitted = is_first and (adapter.digest in self._slots or len(self._users) < self._count)
+        self._turned_away |= not admitted
+        return admitted
 
-    def withdraw(self, asker: object) -> None:
-        if self._claimant is asker:
-            self._claimant = None
+    def end_turn(self, asker: object) -> None:
+        """One who was served, and wants more, goes to the back of the line."""
+        if self._served or not self._turned_away:
+            self._line.pop(asker, None)
+        if self._turned_away:
+            self._line.setdefault(asker)
+        self._served = self._turned_away = False
 
     def acquire(self, adapter: Adapter) -> int:
         if adapter.digest not in self._slots:
@@ -44,6 +47,7 @@ class AdapterSlots:
                 slot = self._slots.pop(next(digest for digest in self._slots if digest not in self._users))
             self._slots[adapter.digest], self._loads[slot] = slot, adapter
         self._users[adapter.digest] += 1
+        self._served = True
         return self._slots[adapter.digest]
 
     def release(self, adapter: Adapter) -> None:
