@@ -93,6 +93,7 @@ def with_a_link_out(folder, root):
     [
         ("../outside", None, "inside --weights-root"),
         ("missing", None, "inside --weights-root"),
+        ("a\0", None, "null|inside --weights-root"),
         ("link", lambda folder, root: folder.symlink_to(root.parent / "outside"), "inside --weights-root"),
         ("linked", with_a_link_out, "model.safetensors, a link that leads out"),
         ("empty", lambda folder, root: folder.mkdir(), "config.json is missing"),
@@ -107,6 +108,7 @@ def test_after_a_refusal_the_old_weights_still_serve(server, root, path, make, c
     response = server.http.post(ROUTE, json={"model_path": path})
     assert (response.status_code, response.json()["success"]) == (400, False)
     assert re.search(cause, response.json()["message"])
+    assert response.json()["error"]["type"] == "invalid_request_error"
     assert complete(server)[0] != [0] * 3
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field
 from starlette.responses import Response
 
+from jaxinfer.errors import InvalidRequest
 from jaxinfer.text.checks import refuse
 from jaxinfer.text.pause import Pause
 from jaxinfer_serving.http.messages import json_response
@@ -45,7 +46,7 @@ class WeightRoutes:
                 pause()
                 held = self._service.pipeline.engine.load_weights(self._confined(body.model_path))
         except (ValueError, OSError) as error:
-            refusal = failure(error if isinstance(error, ValueError) else ValueError(error))
+            refusal = failure(InvalidRequest(str(error), "model_path"))
             return json_response(WeightsUpdate(success=False, message=str(error)).model_dump() | refusal.body, 400)
         message = f"The weights of {body.model_path} are now served."
         return json_response(WeightsUpdate(success=True, message=message, num_paused_requests=held).model_dump())
