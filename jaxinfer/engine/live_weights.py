@@ -35,10 +35,10 @@ class LiveWeights:
 
     def change_to(self, weights: Any) -> Change:
         """For anything that `LLM.update_params` takes."""
-        if isinstance(weights, nnx.Module):
+        if whole := isinstance(weights, nnx.Module):
             weights = nnx.state(weights)
         if isinstance(weights, nnx.State):
-            return self._change(self._layout.from_trainable(_given(by_path(nnx.to_pure_dict(weights)))))
+            return self._change(self._layout.from_trainable(_given(by_path(nnx.to_pure_dict(weights))), whole))
         if isinstance(weights, Mapping) and TRAINABLE_ROOT in weights:
             return self._change(self._layout.from_trainable(_given(by_path(weights))))
         if isinstance(weights, Mapping) and any("." in str(name) for name in weights):
@@ -49,8 +49,7 @@ class LiveWeights:
     def change_to_folder(self, folder: Path) -> Change:
         """Every byte is read first, so a damaged file cannot leave the model half changed."""
         own = self._engine_config
-        if own.adapters and own.adapters.permanent:
-            raise InvalidOption("the running model is an adapter beside packed weights; restart with the new model")
+        self._check_merged()
         config = _config_like(own.model_config, folder)
         decoder = Decoder(config, open_weights(folder, config), own.mesh, own.kernels, own.dp_attention)
         old, new = by_path(self._lazy_params), by_path(nnx.to_pure_dict(nnx.state(decoder)))
@@ -83,7 +82,13 @@ class LiveWeights:
         own = self._engine_config
         return Layout(own.model_config, own.mesh, own.kernels, own.dp_attention)
 
+    def _check_merged(self) -> None:
+        """New weights would hold the adapter already, and its slot would add it again."""
+        if (adapters := self._engine_config.adapters) and adapters.permanent:
+            raise InvalidOption("the running model is an adapter beside packed weights; restart with the new model")
+
     def _change(self, contents: Contents) -> Change:
+        self._check_merged()
         lazies = by_path(self._lazy_params)
         edits = {name: pieces for name, leaf in self._layout.leaves.items() if (pieces := forwards(leaf, contents))}
         if not edits:

@@ -56,12 +56,14 @@ class Layout:
         self.tensors = weights.taken
         self._checkpoint = Weights(None, FAMILIES[config.family].rules(config), config.family)
 
-    def from_trainable(self, given: Mapping[str, Given]) -> Contents:
-        """The canonical tensors in some leaves of `load_model`'s state."""
+    def from_trainable(self, given: Mapping[str, Given], whole: bool = False) -> Contents:
+        """The canonical tensors in some leaves of `load_model`'s state, or with `whole`, in all."""
         for name, array in given.items():
             if name not in self._trainable_leaves:
                 raise _unknown(name, self._trainable_leaves)
             _check_shape(name, array.shape, [self._trainable_leaves[name].shape])
+        if whole and (missing := self._trainable_leaves.keys() - given.keys()):
+            raise InvalidOption(f"this model lacks {min(missing)}, which the engine has; load the same model in both")
         return backwards((self._trainable_leaves[name], array.pieces) for name, array in given.items())
 
     def from_checkpoint(self, given: Mapping[str, Given]) -> Contents:

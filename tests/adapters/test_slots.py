@@ -101,6 +101,8 @@ def test_a_slot_beside_packed_weights_equals_a_merge_into_their_values(tmp_path)
         np.testing.assert_allclose(llm.logits(PROMPT), merged[0], atol=2e-3)
         with pytest.raises(InvalidOption, match="no slots"):
             llm.load_lora("another", folder)
+        with pytest.raises(InvalidOption, match="an adapter beside packed weights"):
+            llm.update_params({"model.norm.weight": np.ones(64, np.float32)})
 
 
 @pytest.mark.exhaustive

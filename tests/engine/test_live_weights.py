@@ -150,6 +150,13 @@ def test_one_bad_tensor_is_refused_by_name_and_none_is_taken(engine, name, array
     assert_holds(engine, tiny.checkpoint("llama"))
 
 
+def test_a_whole_model_cannot_leave_some_of_the_old_weights(engine):
+    model = jaxinfer.load_model(tiny.checkpoint("llama"))
+    del model.decoder.layers[1]
+    with pytest.raises(InvalidOption, match=r"lacks decoder\.layers\.1\."):
+        engine.update_params(model)
+
+
 def test_a_tied_table_has_one_value_and_a_quantised_weight_takes_no_floats():
     new = retrained("llama_tied")
     table = new["model.embed_tokens.weight"]
