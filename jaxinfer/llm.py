@@ -154,6 +154,7 @@ class LLM:
         dimensions: int | None = None,
         prompt_name: str | None = None,
         truncate_prompt_tokens: int | None = None,
+        lora: str | None = None,
     ) -> np.ndarray:
         """Float32 [texts, width], pooled as the model's sentence-transformers files say.
 
@@ -162,7 +163,7 @@ class LLM:
         tokens of a longer text, and -1 as many as fit.
         """
         pooler = self._pipeline.pooler(Limits(truncate_prompt_tokens))
-        return pooler.embeddings(_listed(texts), dimensions, prompt_name).run(self._pipeline.engine)
+        return pooler.embeddings(_listed(texts), dimensions, prompt_name).having(lora=lora).run(self._pipeline.engine)
 
     def rerank(
         self,
@@ -171,24 +172,28 @@ class LLM:
         *,
         instruction: str | None = None,
         truncate_prompt_tokens: int | None = None,
+        lora: str | None = None,
     ) -> np.ndarray:
         """Float32 [documents]: how relevant each is to `query`, from a reranker, a classifier or an embedding model."""
         pairs = [(query, document) for document in expect(documents, list, "documents")]
         pooler = self._pipeline.pooler(Limits(truncate_prompt_tokens))
-        return pooler.relevance(pairs, instruction).run(self._pipeline.engine)
+        return pooler.relevance(pairs, instruction).having(lora=lora).run(self._pipeline.engine)
 
-    def classify(self, texts: Prompt | Sequence[Prompt], *, truncate_prompt_tokens: int | None = None) -> np.ndarray:
+    def classify(
+        self, texts: Prompt | Sequence[Prompt], *, truncate_prompt_tokens: int | None = None, lora: str | None = None
+    ) -> np.ndarray:
         """Float32 [texts, labels]: the probabilities that a `...ForSequenceClassification` checkpoint gives."""
-        return self._pipeline.pooler(Limits(truncate_prompt_tokens)).classes(_listed(texts)).run(self._pipeline.engine)
+        pooler = self._pipeline.pooler(Limits(truncate_prompt_tokens))
+        return pooler.classes(_listed(texts)).having(lora=lora).run(self._pipeline.engine)
 
     def logits(self, prompt: Prompt, *, lora: Lora = None) -> np.ndarray:
         """Float32 [tokens, vocabulary], through the engine's own forward path."""
         (name,) = names_for(1, lora, self._pipeline.engine.adapters)
         return self._pipeline.engine.logits(self._pipeline.builder.encode(prompt), lora=name)
 
-    def trace(self, prompt: Prompt) -> "Trace":
+    def trace(self, prompt: Prompt, *, lora: str | None = None) -> "Trace":
         """The hidden states after every layer, and each MoE layer's chosen experts and their weights."""
-        return self._pipeline.engine.trace(self._pipeline.builder.encode(prompt))
+        return self._pipeline.engine.trace(self._pipeline.builder.encode(prompt), lora)
 
     def tokenize(self, text: str) -> list[int]:
         """The ids that `generate` would give the model."""

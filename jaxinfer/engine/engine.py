@@ -161,9 +161,9 @@ class Engine:
         self._read(token_ids, images, logits=logits, lora=lora)
         return np.concatenate(logits)
 
-    def trace(self, token_ids: abc.Sequence[int]) -> Trace:
+    def trace(self, token_ids: abc.Sequence[int], lora: str | None = None) -> Trace:
         chunks: list[Any] = []
-        sequence = self._read(token_ids, traced=chunks)
+        sequence = self._read(token_ids, traced=chunks, lora=lora)
         return Trace.join(token_ids, chunks, sequence.rank, self.engine_config)
 
     def update_params(self, tree: Any) -> None:

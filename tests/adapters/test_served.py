@@ -55,6 +55,14 @@ def test_every_generating_route_takes_an_adapter(client, path):
         assert response.status_code == 400 and "lora_path" in response.text
 
 
+def test_embeddings_take_an_adapter(client):
+    for fields, chosen in [({}, None), ({"lora_path": "b"}, "b"), ({"model": "a", "lora_path": "b"}, "a")]:
+        client.post("/v1/embeddings", input="Hi", **fields)
+        assert client.engine.requests[-1].lora == chosen
+    response = client.http.post("/v1/embeddings", json={"input": "Hi", "lora_path": "c"})
+    assert response.status_code == 400 and "lora_path" in response.text
+
+
 def test_a_list_gives_each_prompt_its_adapter_and_a_batch_line_chooses_too(client):
     client.post(COMPLETIONS, prompt=["x", "y", "z"], n=2, lora_path=["a", None, "b"])
     assert [request.lora for request in client.engine.requests[-6:]] == ["a", "a", None, None, "b", "b"]

@@ -146,6 +146,14 @@ def test_score_and_stream_take_an_adapter(llm):
     assert [streamed] == outputs(llm, ["plain"])
 
 
+def test_trace_and_embed_take_an_adapter(llm):
+    weights, last = tiny.tensors("llama"), llm.trace(PROMPT, lora="plain").hidden_states[-1, -1]
+    eps = llm._pipeline.engine.config.norm_eps
+    final = last / np.sqrt(np.mean(last**2) + eps) * weights["model.norm.weight"]
+    np.testing.assert_allclose(weights["lm_head.weight"] @ final, adapters.expected("plain")[-1], atol=2e-3)
+    np.testing.assert_allclose(llm.embed([PROMPT], lora="plain")[0], final / np.linalg.norm(final), atol=1e-4)
+
+
 def test_loading_compiles_nothing_and_the_prefix_cache_goes_by_content(llm, tmp_path, caplog):
     def cached():
         updates = queue.SimpleQueue()

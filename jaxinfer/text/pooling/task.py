@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,6 +26,10 @@ class PoolingTask:
     @property
     def prompt_tokens(self) -> int:
         return sum(len(request.prompt) for request in self.requests)
+
+    def having(self, **fields: Any) -> PoolingTask:
+        """With these fields set in every request."""
+        return replace(self, requests=[replace(request, **fields) for request in self.requests])
 
     def answer(self, vectors: Sequence[np.ndarray]) -> np.ndarray:
         return self.finish(np.array(vectors, np.float32).reshape(-1, self.width))

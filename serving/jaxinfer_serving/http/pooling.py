@@ -5,7 +5,6 @@ import base64
 import secrets
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -88,13 +87,14 @@ class PoolingRoutes:
     ) -> tuple[np.ndarray, Json]:
         """The task's answer, and the fields that every reply has. If this is cancelled, so is the engine's work."""
         name, pipeline = self._service.check_name(body.model), self._service.pipeline
-        lora = None if name in self._service.names else self._service.adapter_named(name) or name
+        if body.lora_path is not None:
+            pipeline.engine.adapters.get(body.lora_path, "lora_path")
+        lora = body.lora_path if name in self._service.names else self._service.adapter_named(name) or name
 
         def start(pause: Pause) -> _Started:
             task = prepare(pipeline.pooler(body.limits, pause))
-            own: Json = {"priority": body.priority, "cache_salt": body.cache_salt, "lora": lora}
-            requests = [replace(each, **own) for each in task.requests]
-            return _Started(task, PoolingJob(pipeline.engine, requests))
+            task = task.having(priority=body.priority, cache_salt=body.cache_salt, lora=lora)
+            return _Started(task, PoolingJob(pipeline.engine, task.requests))
 
         task, job = await pool.run(start, undo=lambda started: started.job.cancel())
         try:

@@ -21,6 +21,7 @@ class PoolingBody(Body, frozen=True):
     truncation_side: Literal["left", "right"] = Field("right", description="The end that is cut off.")
     priority: int = Field(0, description="Lower is admitted first and preempted last.")
     cache_salt: str | None = Field(None, description="Cached prefixes are shared only under equal salts.")
+    lora_path: str | None = Field(None, description="The name of a loaded adapter. An adapter in model goes first.")
 
     @property
     def limits(self) -> Limits:
