@@ -19,6 +19,7 @@ from jaxinfer_convert.tensor import Tensor
 from jaxinfer import exiting
 from jaxinfer.engine import startup, warmup
 from jaxinfer.engine.adapters.library import Library
+from jaxinfer.engine.adapters.slots import AdapterUse
 from jaxinfer.engine.admission import check_images, check_request
 from jaxinfer.engine.expert_load import LoadReader
 from jaxinfer.engine.live_weights import Change, LiveWeights
@@ -195,6 +196,11 @@ class Engine:
         stats.waiting += self._posted
         stats.step_age = time.monotonic() - began if (began := self._step_began) else 0.0
         return stats
+
+    def adapter_use(self) -> AdapterUse | None:
+        """None if requests cannot choose an adapter."""
+        layout = self.engine_config.adapters
+        return self._loop.adapter_use() if layout and not layout.permanent else None
 
     def close(self) -> None:
         """Fail what is unfinished and free the devices' memory. During an interrupt, that may end after this does."""

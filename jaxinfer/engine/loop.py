@@ -7,7 +7,7 @@ import numpy as np
 from jax.profiler import TraceAnnotation
 
 from jaxinfer.cache.manager import CacheManager
-from jaxinfer.engine.adapters.slots import Adapter, AdapterSlots
+from jaxinfer.engine.adapters.slots import Adapter, AdapterSlots, AdapterUse
 from jaxinfer.engine.expert_load import ExpertLoad, LoadReader
 from jaxinfer.engine.in_flight import InFlightStep
 from jaxinfer.engine.masks import Masks
@@ -50,7 +50,7 @@ class Stats:
 
 
 class Loop:
-    """Only one thread may use it, except for `stats`."""
+    """Only one thread may use it, except for `stats` and `adapter_use`."""
 
     def __init__(self, runner: Runner, prefix_cache: bool, experts: LoadReader | None = None) -> None:
         self._experts = experts
@@ -136,6 +136,13 @@ class Loop:
             waiting=sum(len(each.queue.waiting) for each in self.schedulers),
             cache_use=sum(each.cache.use for each in self.schedulers) / len(self.schedulers),
         )
+
+    def adapter_use(self) -> AdapterUse:
+        use = AdapterUse(self.runner.programs.sizes.adapter_slots, set(), set())
+        for scheduler in self.schedulers:
+            for names, sequences in (use.running, scheduler.running), (use.waiting, scheduler.queue.waiting):
+                names.update(each.request.lora for each in list(sequences) if each.request.lora)  # a copy is atomic
+        return use
 
     def _launch_forward(self) -> InFlightStep | None:
         paused = self._masks.still_late() | self._resting()

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 from prometheus_client import Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from jaxinfer_serving.vllm_metrics import VllmMetrics
+from jaxinfer_serving.vllm_metrics import VllmMetrics, lora_requests_info
 
 if TYPE_CHECKING:
+    from jaxinfer.engine.adapters.slots import AdapterUse
     from jaxinfer.engine.expert_load import ExpertLoad
     from jaxinfer.engine.loop import Stats
     from jaxinfer.text.pipeline import Job
@@ -36,8 +37,8 @@ class Metrics:
         if (gaps := job.usage.completion_tokens / job.size - 1) > 0:
             self.between_tokens.observe((ended - job.first_token_time) / gaps)
 
-    def render(self, stats: Stats) -> bytes:
-        return generate_latest(_Snapshot(self, stats))
+    def render(self, stats: Stats, adapters: AdapterUse | None = None) -> bytes:
+        return generate_latest(_Snapshot(self, stats, adapters))
 
 
 def _histogram(name: str, doc: str) -> Histogram:
@@ -48,6 +49,7 @@ def _histogram(name: str, doc: str) -> Histogram:
 class _Snapshot:
     metrics: Metrics
     stats: Stats
+    adapters: AdapterUse | None
 
     def collect(self) -> Iterator[Metric]:
         stats = self.stats
@@ -75,6 +77,8 @@ class _Snapshot:
         if stats.expert_load:
             yield from _expert_metrics(stats.expert_load)
         yield from self.metrics.vllm.collect(stats)
+        if self.adapters:
+            yield lora_requests_info(self.adapters)
 
 
 def _expert_metrics(load: ExpertLoad) -> Iterator[Metric]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -11,6 +12,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 if TYPE_CHECKING:
+    from jaxinfer.engine.adapters.slots import AdapterUse
     from jaxinfer.engine.loop import Stats
     from jaxinfer.text.pipeline import Job
 
@@ -107,3 +109,11 @@ class VllmMetrics:
             observed = HistogramMetricFamily(f"vllm:{name}", HISTOGRAMS[name], labels=names)
             observed.add_metric(labels, histogram.buckets, histogram.sum)
             yield observed
+
+
+def lora_requests_info(use: AdapterUse) -> Metric:
+    """Of several series, a gateway believes the one with the latest time."""
+    labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
+    info = GaugeMetricFamily("vllm:lora_requests_info", "The time. Its labels name the adapters in use.", labels=labels)
+    info.add_metric([str(use.slots), ",".join(sorted(use.running)), ",".join(sorted(use.waiting))], time.time())
+    return info

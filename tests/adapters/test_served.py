@@ -1,6 +1,8 @@
 """Choosing, loading and unloading adapters over HTTP."""
 
+import queue
 import shutil
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +14,9 @@ from jaxinfer_serving.http.options import ServerOptions
 from jaxinfer import SamplingParams
 from jaxinfer.engine.adapters.library import Library
 from jaxinfer.engine.options import EngineOptions
+from jaxinfer.engine.request import Request
 from jaxinfer.errors import InvalidOption
+from tests.adapters.conftest import NAMES
 from tests.reference import adapters
 from tests.reference.adapters import PROMPT
 from tests.serving.servers import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, serving
@@ -107,6 +111,28 @@ def test_loading_needs_the_key_and_stays_inside_the_folder(llm, tmp_path):
             assert [post("/unload_lora_adapter"), post("/v1/unload_lora_adapter")] == [200, 404]
         finally:
             client.service.attach(None)  # other tests share the engine
+
+
+def test_a_gateway_can_read_which_adapters_run_and_which_wait(llm, client, tmp_path):
+    def sink(update):
+        updates.put(update)
+        resume.wait()  # holds the engine's thread
+
+    assert "lora_requests_info" not in client.http.get("/metrics").text
+    params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
+    updates, resume, engine = queue.SimpleQueue(), threading.Event(), llm._pipeline.engine
+    with serving(None, tmp_path) as real:
+        real.service.attach(llm._pipeline)
+        ticket = engine.submit([Request(PROMPT[:2], params, lora=name) for name in NAMES], sink)
+        try:
+            updates.get()
+            text = real.http.get("/metrics").text
+        finally:
+            ticket.cancel()
+            resume.set()
+            real.service.attach(None)  # other tests share the engine
+    labels = 'max_lora="2",running_lora_adapters="patterns,plain",waiting_lora_adapters="some_layers"'
+    assert f"vllm:lora_requests_info{{{labels}}} " in text
 
 
 @pytest.mark.parametrize(

@@ -145,6 +145,9 @@ class FakeEngine:
         totals |= {"admitted_tokens": totals["prompt_tokens"], "cached_tokens": 0, "preemptions": 0}
         return SimpleNamespace(**totals, **timing, **drafts, **gauges, expert_load=None)
 
+    def adapter_use(self):
+        return None
+
     def fail(self, error):
         """As when a step raises."""
         self.failure = error

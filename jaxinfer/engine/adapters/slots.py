@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,14 @@ class Adapter:
 
     digest: bytes  # of its content, so that two names for the same weights share a slot and their cached prefixes
     arrays: tuple[np.ndarray | None, ...]  # as `Runner.load_adapter` takes them
+
+
+class AdapterUse(NamedTuple):
+    """The names that sequences have asked for."""
+
+    slots: int
+    running: set[str]
+    waiting: set[str]
 
 
 class AdapterSlots:

@@ -76,7 +76,8 @@ class InspectionRoutes:
 
     async def metrics(self, request: Request) -> Response:
         """Counters, gauges and histograms in Prometheus's text format."""
-        text = self._service.metrics.render(self._service.pipeline.engine.stats())
+        engine = self._service.pipeline.engine
+        text = self._service.metrics.render(engine.stats(), engine.adapter_use())
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     def tokenize(self, body: Tokenize, pause: Pause) -> Json:
