@@ -10,6 +10,7 @@ import jax
 from jaxinfer_convert import ModelFiles
 
 from jaxinfer import sampling
+from jaxinfer.engine.adapters.library import Library
 from jaxinfer.engine.adapters.permanent import beside_packed
 from jaxinfer.engine.config import EngineConfig, drafter_builder, select_kernels
 from jaxinfer.engine.drivers import unused_accelerator
@@ -56,6 +57,7 @@ def load_runner(
     drafter: Lookup | None = None,
 ) -> Runner:
     loader = Loader(folder, options, memory, progress)
+    loader.check_adapters()
     return loader.load(loader.check_kernels(), logits_fn, drafter)
 
 
@@ -79,6 +81,11 @@ class Loader:
         self._permanent = beside_packed(folder, self._config, options, self.kernels)
         if self._permanent:
             self._folder, self._config, self._options, _ = self._permanent
+
+    def check_adapters(self) -> None:
+        """Refuse one that no slot can hold now, and not after the base has taken minutes to load."""
+        for name, path in self._options.adapters.items():
+            Library(self._engine_config.adapters).load(name, path)
 
     @explaining_out_of_memory()
     def check_kernels(self) -> dict[str, str]:

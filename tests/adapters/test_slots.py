@@ -225,6 +225,12 @@ def test_what_a_slot_cannot_hold_is_refused_by_name(llm, case, tensors, named, t
     assert llm._pipeline.engine.adapters.names == list(NAMES)
 
 
+def test_an_adapter_is_refused_before_its_base_is_loaded():
+    with patch("jaxinfer.engine.startup.load_params") as load, pytest.raises(CheckpointError, match="bad has DoRA"):
+        LLM(tiny.checkpoint("llama"), **SMALL, tp=1, lora={"bad": adapters.folder("dora")})
+    load.assert_not_called()
+
+
 def test_options_in_every_spelling():
     given = ("a=x=y", "org/b", '{"name": "c", "path": "z"}', '{"lora_name": "d", "lora_path": "w", "pinned": false}')
     assert EngineOptions(lora=given).adapters == {"a": "x=y", "org/b": "org/b", "c": "z", "d": "w"}
