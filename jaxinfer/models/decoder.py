@@ -160,7 +160,9 @@ class Layer(nnx.Module):
         x = self._add(x, term if isinstance(self.mlp, SideBySideMoe) else self.shards.sum(term), self.mlp_output_norm)
         if self.input_mlp is not None:
             x += self.input_mlp(x, *batch.layer_inputs)
-        return x if self.scale is None else (x * self.scale[...]).astype(x.dtype), routing
+        if self.scale is not None:
+            x = (x * jax.lax.stop_gradient(self.scale[...])).astype(x.dtype)  # PyTorch does not train it either
+        return x, routing
 
     def _add(self, x: Hidden, y: Hidden, norm: RmsNorm | None) -> Hidden:
         """`y` is a branch's output. Summing each device's term of it is one of the layer's two all-reduces."""
