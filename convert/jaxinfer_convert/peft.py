@@ -18,6 +18,7 @@ _ONLY_FOR_TRAINING = ("eva_config", "megatron_config", "runtime_config")
 _ALTERS_THE_BASE = re.compile(r"pissa.*|olora|corda|loftq|lora_ga", re.IGNORECASE)
 _STACKED = ("gate_up_proj", "up_proj", "down_proj")  # the experts' parameters, in the order that PEFT wraps them
 _FACTOR = re.compile(r"(.+?)((?:\.base_layer)*)\.lora_(A\.weight|embedding_A)")
+_WRAPPER = "base_model.model."
 _TOKENS = ".token_adapter.trainable_tokens_delta"
 
 
@@ -57,6 +58,7 @@ class Peft:
             raise self.error("has no adapter_model.safetensors")
         stored = open_safetensors(path) if path.suffix == ".safetensors" else open_torch_file(path)
         self._left: dict[str, Source] = {_model_name(name): tensor for name, tensor in stored.items()}
+        self._added_root = "model." if any(map(_lacks_root, stored)) else ""
         self.changes: dict[str, Change] = {}
         try:
             self._sort_tensors()
@@ -153,7 +155,7 @@ class Peft:
 
     def _setting(self, patterns: str, key: str, path: str) -> Any:
         for pattern, value in (self._config.get(patterns) or {}).items():
-            if re.fullmatch(rf"(.*\.)?({pattern})", path):
+            if re.fullmatch(rf"(.*\.)?({pattern})", path.removeprefix(self._added_root)):
                 return value
         return self._config.get(key, 8)
 
@@ -173,7 +175,11 @@ def is_vocabulary(name: str) -> bool:
     return name.endswith(("embed_tokens.weight", "backbone.embeddings.weight", "lm_head.weight"))
 
 
+def _lacks_root(stored: str) -> bool:
+    """A decoder that was adapted by itself has no `model.` in front of its names, nor in its patterns."""
+    return stored.removeprefix(_WRAPPER).startswith(("layers.", "embed_tokens.", "norm."))
+
+
 def _model_name(stored: str) -> str:
-    """A decoder that was adapted by itself lacks the `model.` in front of its names."""
-    name = stored.removeprefix("base_model.model.")
-    return f"model.{name}" if name.startswith(("layers.", "embed_tokens.", "norm.")) else name
+    name = stored.removeprefix(_WRAPPER)
+    return f"model.{name}" if _lacks_root(stored) else name

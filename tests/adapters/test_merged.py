@@ -53,6 +53,13 @@ def test_on_a_sharded_base(case):
         np.testing.assert_allclose(llm.logits(PROMPT)[ROWS], adapters.expected(case), atol=2e-3)
 
 
+def test_an_anchored_pattern_counts_from_a_decoder_that_was_adapted_by_itself(tmp_path):
+    config = adapters.config("patterns") | {"alpha_pattern": {r"^layers\.0.*proj": 3}}
+    weights = {name.replace(".model.layers", ".layers"): value for name, value in adapters.tensors("patterns").items()}
+    folder = adapters.write(tmp_path, config, weights)
+    assert_same_weights(merged_tensors(folder), merged_tensors(adapters.folder("patterns")))
+
+
 @pytest.mark.parametrize("older", ["a pair for each expert", "swapped axes"])
 def test_older_layouts_of_experts_give_the_same_weights(older, tmp_path):
     config, stored, rank = adapters.config("experts"), adapters.tensors("experts"), 4
