@@ -222,6 +222,14 @@ class LLM:
         target, engine = local_target(folder), self._pipeline.engine
         write_orbax(target, engine.canonical_tensors(), {}, self._pipeline.folder, engine.config, self._progress)
 
+    def sleep(self) -> None:
+        """Free the cache's memory for a trainer, once running requests have finished. The weights stay."""
+        self._pipeline.engine.sleep()
+
+    def wake(self) -> None:
+        """Take that memory back, with an empty prefix cache. Nothing is compiled."""
+        self._pipeline.engine.wake()
+
     def load_lora(self, name: str, path: str | PathLike[str], *, replace: bool = False) -> None:
         """Read a PEFT folder or hub id, which calls may then choose with `lora=name`. Nothing is compiled."""
         self._pipeline.engine.adapters.load(name, path, replace)

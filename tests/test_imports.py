@@ -27,6 +27,7 @@ BENEATH = {
     "plan": {"engine"},
     "text": {"engine"},
     "llm": {"text"},
+    "tunix": {"llm"},
     "jaxinfer": {"llm"},  # its `__init__`
     "jaxinfer_serving": {"doctor", "jaxinfer", "plan"},
 }

@@ -17,6 +17,8 @@ CLAIMS = {  # what each notebook's text says, to be checked in its kernel once i
     "2_samplers": "max(repeats(looping)) > 50 and max(repeats(dry)) < 15",
     "3_expert_routing": "(load == (weights > 0).sum(1)).all() and np.allclose(weights.sum(-1), 1, atol=1e-3)",
     "4_pytorch_to_orbax": "same and np.array_equal(np.concatenate([*parts.values()]), fused) and min(scores) < intact",
+    "5_fine_tuning": "losses[-1] < losses[0] / 10 and texts(after) == texts(reloaded) == [*lessons.values()]",
+    "6_grpo": "np.mean(mean_rewards[-4:]) > np.mean(mean_rewards[:2]) + 0.2 and gap < 2e-3",
 }
 
 

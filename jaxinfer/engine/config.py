@@ -55,6 +55,7 @@ class EngineConfig:
     tensors: Mapping[str, Tensor]  # the canonical ones, which those params are made of
     drafter: Lookup | DraftModel | None = None
     adapters: AdapterLayout | None = None
+    processed_logprobs: bool = False
 
     @classmethod
     def resolve(
@@ -87,6 +88,7 @@ class EngineConfig:
         sizes = _choose_sizes(config, model, draft_model, mesh, kernels, options, memory, _slot_bytes(adapters, mesh))
         sizes = replace(sizes, adapter_slots=adapters.slots if adapters else 0)
         engine_config = cls(config, mesh, kernels, model, sizes, weights.taken, adapters=adapters)
+        engine_config = replace(engine_config, processed_logprobs=options.logprobs_mode == "processed_logprobs")
         if not options.speculate:
             return engine_config
         most = _count_drafts(options, sizes)

@@ -9,6 +9,7 @@ import time
 from collections import abc, deque
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -24,7 +25,7 @@ from jaxinfer.engine.admission import check_images, check_request
 from jaxinfer.engine.expert_load import LoadReader
 from jaxinfer.engine.live_weights import Change, LiveWeights
 from jaxinfer.engine.loop import Loop, Stats
-from jaxinfer.engine.memory import explaining_out_of_memory
+from jaxinfer.engine.memory import NO_ROOM_TO_WAKE, explaining_out_of_memory
 from jaxinfer.engine.options import EngineOptions
 from jaxinfer.engine.params import Params, public_params
 from jaxinfer.engine.request import Image, Request, Sink, Update
@@ -45,6 +46,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 MAX_WAITING = 8192
+ASLEEP = "the engine is asleep, and has no cache; call wake() first"
 UNLOAD_POLL_SECONDS = 0.05
 
 
@@ -142,11 +144,11 @@ class Engine:
     @explaining_out_of_memory()
     def warm_up(self, progress: bool = False) -> None:
         """Compile every shape and run it once, so that no request has to wait."""
-        self._call(self._runner.announce_compilation)
+        self._call(partial(self._if_awake, self._runner.announce_compilation))
         warmup.Compilation.of(self._runner.programs).start().wait(progress)
         calls = warmup.rehearsals(self._runner)
         for call in track(calls, len(calls), "Warming up", progress):
-            self._call(call)
+            self._call(partial(self._if_awake, call))
 
     def submit(self, requests: abc.Sequence[Request], sink: Sink) -> Ticket:
         """Queue all of the requests or none. They are checked in the caller's thread, and count as one client's."""
@@ -187,6 +189,19 @@ class Engine:
         while self._call(lambda: self._loop.uses(adapter)):
             time.sleep(UNLOAD_POLL_SECONDS)
 
+    def sleep(self) -> None:
+        """Free the cache and the sampler's state, once the requests under way have finished. Later ones fail."""
+
+        def free() -> None:
+            self._forget_prefixes()
+            self._runner.sleep()
+
+        self._call(free, when_idle=True)
+
+    @explaining_out_of_memory(NO_ROOM_TO_WAKE)
+    def wake(self) -> None:
+        self._call(self._runner.wake)
+
     def flush_cache(self) -> None:
         """Forget every cached prefix. Running requests keep their pages."""
         self._call(self._forget_prefixes)
@@ -218,6 +233,11 @@ class Engine:
             return self._posted
 
         return self._call(swap, when_idle=True)
+
+    def _if_awake(self, function: abc.Callable[[], None]) -> None:
+        if self._runner.asleep:
+            raise EngineError(ASLEEP)
+        function()
 
     def _forget_prefixes(self) -> None:
         for scheduler in self._loop.schedulers:
@@ -267,6 +287,8 @@ class Engine:
         def add() -> None:
             for sequence in sequences:
                 self._loop.add(sequence)
+                if self._runner.asleep:  # only this thread can tell, since `sleep` may have been ahead in the inbox
+                    self._loop.fail(sequence, EngineError(ASLEEP))
             with self._lock:
                 self._posted -= len(sequences)
 

@@ -29,6 +29,7 @@ OUT_OF_MEMORY = (
     "the device ran out of memory; lower memory_fraction, kv_cache_tokens, max_num_seqs or max_step_tokens "
     "(on the command line, --memory-fraction and so on), or try quantize=int8"
 )
+NO_ROOM_TO_WAKE = "the cache no longer fits, so the engine is still asleep; free some arrays, and call wake() again"
 
 
 class DeviceMemory(NamedTuple):
@@ -87,12 +88,12 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 @contextmanager
-def explaining_out_of_memory() -> Iterator[None]:
+def explaining_out_of_memory(advice: str = OUT_OF_MEMORY) -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:  # jit's fast path raises the second
         if is_out_of_memory(error):
-            raise DoesNotFit(f"{OUT_OF_MEMORY}. XLA said: {str(error).splitlines()[0]}") from error
+            raise DoesNotFit(f"{advice}. XLA said: {str(error).splitlines()[0]}") from error
         raise
 
 

@@ -16,6 +16,7 @@ MOST_DRAFTS = 63
 METHOD_NAMES = {"ngram": "ngram", "mtp": "mtp", "nextn": "mtp", "deepseek_mtp": "mtp"}  # with vLLM's and SGLang's
 METHODS_WITH_A_MODEL = ("draft_model", "standalone", "eagle", "eagle3")
 KERNELS = ("auto", "xla", "gpu", "tpu")
+LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
 
 
 def _option(default: Any, doc: str, *other_flags: str) -> Any:
@@ -56,6 +57,9 @@ class EngineOptions:
     speculate_tokens: int | None = _option(
         None, "Most guesses that a step checks for a sequence. Default: 7.", "--spec-tokens", "--speculative-num-steps"
     )
+    logprobs_mode: str = _option(
+        "raw_logprobs", "raw_logprobs are the model's own; processed_logprobs are of the distribution drawn from."
+    )
     base_model: str | None = _option(None, "If the model is a LoRA adapter: its base. Default: the one that it names.")
     lora: tuple[str, ...] | Mapping[str, Any] = _option(
         (), "LoRA adapters that a request may choose, each as NAME=PATH.", "--lora-modules", "--lora-paths"
@@ -82,6 +86,9 @@ class EngineOptions:
             raise InvalidOption(f"kv_cache_dtype={self.kv_cache_dtype!r} is not known; use {known}, which is E4M3")
         if self.kernels not in KERNELS:
             raise InvalidOption(f"kernels={self.kernels!r} is not known; use {', '.join(KERNELS)}")
+        if self.logprobs_mode not in LOGPROBS_MODES:
+            known = " or ".join(LOGPROBS_MODES)
+            raise InvalidOption(f"logprobs_mode={self.logprobs_mode!r} is not supported; use {known}")
         if self.memory_fraction is not None and not _is_share(self.memory_fraction):
             raise InvalidOption(f"memory_fraction={self.memory_fraction!r} must be a number above 0 and at most 1")
         object.__setattr__(self, "quantize_skip", skip_patterns(self.quantize, self.quantize_skip))

@@ -57,7 +57,7 @@ class Programs:
         self.head = self._program(self._head_body, (head_params(specs), RANK, RANK), RANK, cpu=CPU_MATMUL_OPTIONS)
         self.pool = self._program(self._pool_body, (specs["head"], RANK, RANK), WHOLE)
         self.label_logprobs = self._program(_label_logprobs, (RANK, RANK), WHOLE)
-        self.sampler = Sampler(self.mesh, hardware, logits_fn)
+        self.sampler = Sampler(self.mesh, hardware, logits_fn, engine_config.processed_logprobs)
         self.verifier = Verifier(self.mesh)
         self.drafter = self._drafter(specs)
         self.gather = self._program(gather_ranks, RANK, WHOLE)

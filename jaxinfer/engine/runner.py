@@ -12,10 +12,12 @@ from jaxinfer import sampling
 from jaxinfer.engine.adapters.device import DeviceSlots, with_slots
 from jaxinfer.engine.compiled import RANK, WHOLE, place, put
 from jaxinfer.engine.drafter import Arrays
+from jaxinfer.engine.forward import Cache
 from jaxinfer.engine.inputs import DraftOrder
 from jaxinfer.engine.masks import full_mask
 from jaxinfer.engine.params import Params, head_params
 from jaxinfer.engine.programs import Programs
+from jaxinfer.engine.sampler import SamplerState
 from jaxinfer.engine.vision import Shown
 from jaxinfer.parallel.mesh import DATA
 from jaxinfer.sampling.schedule import Schedule, merge
@@ -41,10 +43,15 @@ class Runner:
     An array given to a command may still be read after it returns, and must not be changed.
     """
 
+    cache: Cache
+    sampler_state: SamplerState
+    drafter_arrays: Any
+
     def __init__(self, programs: Programs, params: Params, draft_params: Params | None = None) -> None:
         self.programs, self.params = programs, params
-        self.cache, self.sampler_state = programs.allocate()
-        self.drafter_arrays = programs.drafter.allocate(draft_params or {}) if programs.drafter else None
+        self._draft_params = draft_params or {}
+        self._allocate()
+        self.asleep = False
         adapters = programs.engine_config.adapters
         self._adapters = DeviceSlots(adapters, programs.mesh) if adapters else None
         self._packed = np.zeros(0, np.int32)  # the inputs of the last forward pass
@@ -211,6 +218,28 @@ class Runner:
         counts.copy_to_host_async()
         return counts
 
+    @_command
+    def sleep(self) -> None:
+        """Free all but the weights, and wait until that is done. No sequence may be running."""
+        if not self.asleep:
+            jax.block_until_ready((self.cache, self.sampler_state, self.drafter_arrays))
+            self._expert_counts = self.cache.expert_counts  # they are read as differences, so they must go on
+            self.cache = self.cache._replace(expert_counts=None)
+            self._free()
+            self.asleep = True
+
+    @_command
+    def wake(self) -> None:
+        """Allocate it all again, blank, and wait for that. If it fails, nothing is kept."""
+        if self.asleep:
+            try:
+                self._allocate()
+                jax.block_until_ready((self.cache, self.sampler_state, self.drafter_arrays))
+            except Exception:
+                self._free()
+                raise
+            self.cache, self.asleep = self.cache._replace(expert_counts=self._expert_counts), False
+
     def has_seen(self, digest: bytes) -> bool:
         return digest in self._images
 
@@ -229,8 +258,22 @@ class Runner:
     def close(self) -> None:
         """Let go of every array. Weights that the user still holds stay valid."""
         del self.cache, self.sampler_state, self.drafter_arrays
-        self.params, self._logits, self._masks = {}, None, {}
+        self.params, self._draft_params, self._logits, self._masks = {}, {}, None, {}
         self._adapters = None
+        self._images.clear()
+
+    def _allocate(self) -> None:
+        drafter = self.programs.drafter
+        self.cache, self.sampler_state = self.programs.allocate()
+        self.drafter_arrays = drafter.allocate(self._draft_params) if drafter else None
+
+    def _free(self) -> None:
+        """Deleting does not wait for the last reference, which a traceback may hold."""
+        weights = {id(array) for array in jax.tree.leaves(self._draft_params)}
+        for array in jax.tree.leaves((self.cache, self.sampler_state, self.drafter_arrays)):
+            if id(array) not in weights:
+                array.delete()
+        self._logits, self._masks = None, {}
         self._images.clear()
 
     def _with_adapters(self) -> Params:

@@ -40,14 +40,17 @@ class SamplerState(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, mesh: Mesh, hardware: Hardware, process: LogitsFunction | None = None) -> None:
-        self._mesh, self._processes = mesh, process is not None
+    def __init__(
+        self, mesh: Mesh, hardware: Hardware, process: LogitsFunction | None = None, processed_logprobs: bool = False
+    ) -> None:
+        self._mesh, self._processes, self._processed_logprobs = mesh, process is not None, processed_logprobs
         branch = hardware.platform != "gpu"  # where each branch makes the host wait for the device
         program = partial(Program, mesh, options=OPTIONS.get(hardware.platform))
 
         self.admit = program(partial(_admit, branch), (RANK, RANK, WHOLE, WHOLE), RANK, donate=(0,))
         self.feedback = program(_feedback, RANK, WHOLE)
         self.logprobs = program(_logprobs, RANK, WHOLE)
+        self._final_logprobs = program(_final_logprobs, RANK, WHOLE)
         self._take_best = program(partial(_take_best, process), RANK, (RANK, RANK, RANK, WHOLE), donate=(0, 1))
         self._begin = program(partial(_begin, process), RANK, RANK)
         self._turns: dict[int, Program] = {}
@@ -69,6 +72,11 @@ class Sampler:
         schedule: Schedule,
     ) -> tuple[SamplerState, Sampled]:
         """Choose each row's next token. A slot of -1 marks padding. If `schedule.masks`, there must be a mask."""
+        if schedule.logprobs and self._processed_logprobs:  # the shortcuts below never hold the final logits
+            candidates, unsteered = self.final_logits(sampler_state, logits, slots, mask, schedule)
+            sampler_state, tokens, sampled = self._draw(sampler_state, candidates, unsteered)
+            reported = self._final_logprobs(sampler_state.state, candidates, tokens)
+            return sampler_state, Sampled(sampled.token, sampled.status, *reported)
         state, upcoming = sampler_state
         if schedule.has_finalists:
             if schedule.before_finalists or mask is not None or self._processes:
@@ -124,6 +132,8 @@ class Sampler:
             "draw": (self._draw, sampler_state, candidates, logits),
             "finalists": (self._draw_from_finalists, sampler_state, candidates._replace(slots=slots)),
         }
+        if self._processed_logprobs:
+            calls["processed logprobs"] = (self._final_logprobs, state, candidates, self._by_row(rows, (), jnp.int32))
         for name, (program, *args) in calls.items():
             yield Shape(f"sampler {name}, {rows} rows", program, tuple(args))
 
@@ -191,6 +201,10 @@ def _results(
 def _advanced(upcoming: Upcoming, transcripts: Transcripts, slots: Array, drawn: Array) -> Upcoming:
     tokens = upcoming.tokens.at[slots, 0].set(drawn)  # slot -1 is the spare
     return Upcoming(tokens, position=transcripts.lengths[:, 1] - 1)
+
+
+def _final_logprobs(state: sampling.State, candidates: Candidates, tokens: Array) -> tuple[Array, Array, Array]:
+    return gather_ranks(selection.final_logprobs(state, candidates, tokens))
 
 
 def _logprobs(logits: Array, tokens: Array) -> tuple[Array, Array, Array, Array]:

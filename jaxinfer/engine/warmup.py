@@ -41,6 +41,7 @@ _STAGES = SamplingParams(
     adaptive_target=0.5,
 )
 EVERY_SAMPLER_PROGRAM = (  # between them, these requests run every one
+    SamplingParams(temperature=0),
     SamplingParams(temperature=0, logprobs=0),
     _STAGES,
     SamplingParams(dynatemp_range=0.5, min_tokens=1),

@@ -1,10 +1,12 @@
 """`SamplingParams`. Each field is declared once: its flags, wire names, check and row in the manual follow."""
 
 import difflib
+import hashlib
 import re
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from numbers import Integral
 from typing import Any, Self
 
 from jaxinfer.errors import InvalidRequest
@@ -141,6 +143,15 @@ class SamplingParams:
         given = {name: value for name, value in self._given.items() if name not in changed}
         inherited = {name: value for name, value in self._inherited.items() if name not in changed}
         return type(self)()._settle(given | _checked(changes), inherited)
+
+    def split(self, count: int) -> list[Self]:
+        """`count` copies, each with a seed of its own that follows from this one, so that equal prompts differ."""
+        if not isinstance(count, Integral) or count < 0:
+            raise InvalidRequest(f"count={count!r} must be the number of inputs", "count")
+        if self.seed is None:
+            return [self] * count
+        digests = (hashlib.blake2b(f"{self.seed}/{row}".encode(), digest_size=7).digest() for row in range(count))
+        return [self.replace(seed=int.from_bytes(digest)) for digest in digests]
 
     def as_dict(self) -> dict[str, Any]:
         """Every field's value in force, fit for JSON."""

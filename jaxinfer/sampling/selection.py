@@ -22,7 +22,7 @@ LogitsFunction = Callable[[Float[Array, " vocab"], Int[Array, " max_len"], Int[A
 class Sampled(NamedTuple):
     token: Int[Array, " rows"]  # 0 unless the status is OK
     status: Int[Array, " rows"]
-    logprob: Float[Array, " rows"] | None = None  # this and the rest are of the model's own logits, if some row asks
+    logprob: Float[Array, " rows"] | None = None  # this and the rest only if some row asks
     top_ids: Int[Array, "rows 20"] | None = None
     top_logprobs: Float[Array, "rows 20"] | None = None
 
@@ -59,6 +59,13 @@ def draw_from_finalists(state: State, candidates: Candidates) -> tuple[State, Sa
     few, ids = finalists(state, candidates)
     token, logprob = stages.choose_among(few.logits, ids, uniforms(rows, state.vocab_size).draw, rows.ints.greedy > 0)
     return _accept(state, rows, token, logprob, sound)
+
+
+def final_logprobs(state: State, candidates: Candidates, tokens: Int[Array, " rows"]) -> tuple[Array, Array, Array]:
+    """`stages.logprobs` of what `draw` drew `tokens` from. A greedy row could draw nothing else."""
+    greedy = gather(state, candidates.slots).ints.greedy > 0
+    drawn = jnp.arange(candidates.logits.shape[-1]) == tokens[:, None]
+    return stages.logprobs(stages.keep(candidates.logits, drawn | ~greedy[:, None]), tokens)
 
 
 def _accept(
