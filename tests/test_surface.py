@@ -81,7 +81,8 @@ def commands():
 
 def routes():
     with tempfile.TemporaryDirectory() as folder, closing(Store(Path(folder))) as store:
-        app = create_app(Service("model", []), store, ServerOptions(weights_root=folder))
+        options = ServerOptions(weights_root=folder, lora_folder=folder, api_key="key")
+        app = create_app(Service("model", []), store, options)
     for route in sorted(app.routes, key=lambda route: route.path):
         yield from (f"route {method} {route.path}" for method in getattr(route, "methods", {"GET"}) - {"HEAD"})
 

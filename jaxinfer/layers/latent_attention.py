@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import PartitionSpec as P
-from jaxinfer_convert.tensor import stack
 from jaxtyping import Array, Float
 
 from jaxinfer.kernels.attention.fp8 import CacheScales
@@ -19,7 +18,7 @@ from jaxinfer.layers.config import LatentConfig, ModelConfig
 from jaxinfer.layers.linear import Linear
 from jaxinfer.layers.norm import RmsNorm
 from jaxinfer.layers.scope import Scope
-from jaxinfer.layers.sharding import Split
+from jaxinfer.layers.sharding import Split, arrange
 from jaxinfer.parallel.mesh import MODEL
 
 _NORM_EPS = 1e-6  # of the two inner norms, whatever the config says of the others
@@ -36,15 +35,14 @@ class LatentAttention(nnx.Module):
         self.kv_down = Linear.replicated(scope / "kv_down", hidden, rank + config.head_dim, config.qkv_bias)
         self.kv_norm = RmsNorm(scope / "kv_norm", rank, _NORM_EPS)
 
-        # The checkpoint has each head's key map and value map side by side. Both are parted now into
-        # [heads, out, in], so that no step has to slice or transpose them.
+        # The checkpoint has each head's key map and value map side by side. Parted now, no step has to slice them.
         both = heads.times(latent.plain_dim + latent.value_dim)
         maps = scope.take("kv_up.weight", both.size, rank)
-        by_head = both.rows.reshape(scope.shards.count * heads.local, -1)
-        key_maps = [maps.take(rows[: latent.plain_dim], axis=0).transpose() for rows in by_head]
-        value_maps = [maps.take(rows[latent.plain_dim :], axis=0) for rows in by_head]
-        self.key_up = scope.param(stack(key_maps), "other", P(MODEL, None, None))
-        self.value_up = scope.param(stack(value_maps), "other", P(MODEL, None, None))
+        rows = both.rows.reshape(scope.shards.count, heads.local, -1)
+        self.key_up, self.value_up = (
+            scope.param(arrange([(maps, Split(both.size, part.reshape(len(part), -1)))], 0), "other", P(MODEL, None))
+            for part in (rows[..., : latent.plain_dim], rows[..., latent.plain_dim :])
+        )
         self.out = Linear.split_inputs(scope / "out", heads.times(latent.value_dim), hidden, config.out_bias)
         on_every_shard = Split(1, np.zeros((scope.shards.count, 1), int))
         self.k_scale = cache_scale(scope, "k_scale", on_every_shard)
@@ -62,9 +60,13 @@ class LatentAttention(nnx.Module):
     ) -> tuple[Float[Array, "tokens hidden"], Array]:
         """This device's term of the output, and the pool with these tokens written to it."""
         latent, heads, rotation = self.latent, self.spec.heads, batch.rotation
+        key_up, value_up = (up[...].reshape(heads, -1, latent.rank) for up in (self.key_up, self.value_up))
+
         q = self.q(x if self.q_down is None or self.q_norm is None else self.q_norm(self.q_down(x)))
         q_plain, q_rotary = jnp.split(q.reshape(len(x), heads, -1), [latent.plain_dim], axis=-1)
-        q_latent = jnp.einsum("thp,hrp->thr", q_plain, self.key_up[...], precision="highest")
+        if len(x) == 1 and self.kernels.hardware.platform == "gpu":  # for a lone row, XLA would transpose the maps
+            q_plain = jnp.pad(q_plain, [(0, 7), (0, 0), (0, 0)])
+        q_latent = jnp.einsum("thp,hpr->thr", q_plain, key_up, precision="highest")[: len(x)]
         q = jnp.concatenate([q_latent, rotation.apply(q_rotary, latent.interleaved)], axis=-1)
 
         k_latent, k_rotary = jnp.split(self.kv_down(x)[:, None], [latent.rank], axis=-1)
@@ -72,5 +74,5 @@ class LatentAttention(nnx.Module):
 
         scale = None if self.k_scale is None else self.k_scale[...]
         out, pool = self.kernels.attention(q, k, None, pool, batch.layout, self.spec, scales=CacheScales(scale, scale))
-        values = jnp.einsum("thr,hvr->thv", out, self.value_up[...], precision="highest")
+        values = jnp.einsum("thr,hvr->thv", out, value_up, precision="highest")
         return self.out(values.reshape(len(x), -1)), pool

@@ -1,9 +1,11 @@
 """What is settled before loading: the mesh, and the sizes."""
 
+import zlib
 from dataclasses import replace
 
 import jax
 import pytest
+from flax import nnx
 
 from jaxinfer.engine.config import DoesNotFit, EngineConfig
 from jaxinfer.engine.mesh_choice import best_mesh
@@ -70,6 +72,24 @@ def test_weights_that_cannot_be_sized_do_not_turn_on_dp_attention():
     candidates = candidate_meshes(jax.devices(), EngineOptions(dp=2), config.num_experts, config.cache_heads)
     assert [each.dp_attention for each in candidates] == [False, True]
     assert not best_mesh(candidates, config, resolve().kernels, memory=10**9).dp_attention
+
+
+RELEASED_TREES = {  # checksums of `llm.params`'s paths and shapes with tp=2, made with 2c0848f
+    "llama_tied": 485932533,
+    "qwen2_moe": 3571897446,
+    "olmoe": 716867148,
+    "gemma3": 820832638,
+    "deepseek_v3": 3212296420,
+    "gpt_oss": 4220889183,
+    "yi_vl": 2513744101,
+}
+
+
+@pytest.mark.parametrize("name", RELEASED_TREES)
+def test_the_params_keep_their_released_paths_and_shapes(name):
+    params = jax.tree.leaves_with_path(nnx.to_pure_dict(nnx.state(resolve(name, tp=2).model)))
+    shapes = sorted((jax.tree_util.keystr(path), tuple(map(int, lazy.shape))) for path, lazy in params)
+    assert zlib.crc32(repr(shapes).encode()) == RELEASED_TREES[name]
 
 
 def test_a_model_too_large_for_a_narrow_copy_gets_a_wider_one():

@@ -45,6 +45,7 @@ ANSWERING_OPTIONS = (
     "quantize",
     "quantize_skip",
     "kv_cache_dtype",
+    "logprobs_mode",
     "max_tokens",
 )
 
