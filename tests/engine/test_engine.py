@@ -50,7 +50,12 @@ def assert_right_in_a_crowd(engine):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"page_size": 1, "max_step_tokens": 13}, {"page_size": 64, "max_step_tokens": 128}, {"dp": 2, "ep": 2}],
+    [
+        {},
+        {"page_size": 1, "max_step_tokens": 13},
+        pytest.param({"page_size": 64, "max_step_tokens": 128}, marks=pytest.mark.slow),
+        pytest.param({"dp": 2, "ep": 2}, marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_results_do_not_depend_on_chunks_pages_neighbours_or_ranks(options):

@@ -93,6 +93,7 @@ def test_gemmas_images_are_right_with_the_tuned_kernels(kernels):
         assert_reads("gemma3", pipeline)
 
 
+@slow
 def test_a_cached_prefix_may_end_inside_an_image_whose_tokens_see_each_other():
     with load(vision.checkpoint("gemma3"), page_size=4, max_step_tokens=9) as pipeline:
         (choice,) = choices(pipeline, vision.chat())

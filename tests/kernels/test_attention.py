@@ -237,7 +237,7 @@ def test_only_the_tpu_refuses_a_case_and_it_says_why():
     refused = {
         (backend_name, name): reason
         for backend_name, backend in BACKENDS.items()
-        for name, case in (CASES | SLOW_CASES).items()
+        for name, case in (CASES | SLOW_CASES | HEAD_SHAPES).items()
         if (reason := backend.unsupported(case.spec, jnp.dtype(case.dtype)))
     }
     assert refused.keys() == {("tpu", "4_over_2_size_256_float32")}

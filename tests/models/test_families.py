@@ -13,7 +13,7 @@ from tests.tiers import tier, tiers
 QUICK = ("llama", "granitemoe", "qwen3_moe", "gemma3", "deepseek_v3", "gpt_oss")
 # Between them, these have every kind of layer and of padding.
 SHARDED = ("llama_tied", "granite", "xverse_moe", "olmoe", "deepseek_v3", "gpt_oss")
-QUICK_VARIANTS = ("gemma4_moe", "llama4", "phi3_long")
+QUICK_VARIANTS = ("llama4", "phi3_long")
 
 
 def meshes():

@@ -54,7 +54,9 @@ def test_a_converted_hybrid_has_the_params_of_its_source(name, tmp_path):
     assert_same_params(tmp_path / "out", tiny.checkpoint(name), ep=2, tp=2)
 
 
-@pytest.mark.parametrize("options", [{}, pytest.param({"dp": 2, "tp": 2}, marks=SLOW)], ids=str)
+@pytest.mark.parametrize(
+    "options", [pytest.param({}, marks=SLOW), pytest.param({"dp": 2, "tp": 2}, marks=pytest.mark.exhaustive)], ids=str
+)
 def test_states_survive_mixed_batches_rejected_drafts_preemption_and_snapshots(options, monkeypatch):
     preempted, feedback = [], Runner.feedback
     monkeypatch.setattr(Runner, "feedback", lambda *args: preempted.append(True) or feedback(*args))

@@ -25,7 +25,7 @@ from tests.reference import real, tiny
 from tests.reference.tiny_quantized import CASES, checkpoint, checksum, tensors, words
 from tests.tiers import tier
 
-QUICK = ("fp8_block", "mxfp4", "int8")
+QUICK = ("fp8_block", "int8")
 SHARDED = ("gptq", "int4")  # in CI; the others run whole
 
 

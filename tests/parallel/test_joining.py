@@ -102,7 +102,7 @@ def test_a_signalled_follower_gives_up_on_a_leader_that_never_stops():
 def test_a_dp_that_does_not_divide_the_hosts_devices_is_refused():
     devices = [Mock(process_index=index // 2) for index in range(4)]
     with pytest.raises(InvalidOption, match="dp=3 does not divide the 4 devices"):
-        candidate_meshes(devices, EngineOptions(dp=3), experts=8, kv_heads=2)
+        candidate_meshes(devices, EngineOptions(dp=3), experts=8, cache_heads=2)
 
 
 def test_an_explicit_coordinator_turns_detection_off(initialize):

@@ -70,12 +70,12 @@ def test_the_reference_has_the_layers_of_transformers(name):
     ("pair", "options"),
     [
         (checkpoints.mtp, {}),
-        (checkpoints.eagle3_original, {}),
+        pytest.param(checkpoints.eagle3_original, {}, marks=pytest.mark.slow),
         pytest.param(checkpoints.glm_mtp, {"dp": 2, "dp_attention": True}, marks=pytest.mark.slow),
         pytest.param(checkpoints.hybrid_mtp, {}, marks=pytest.mark.slow),
         pytest.param(checkpoints.draft_model, {"dp": 2, "tp": 2}, marks=pytest.mark.slow),
-        pytest.param(checkpoints.eagle3_speculators, {"tp": 2, "kernels": "gpu"}, marks=pytest.mark.slow),
-        pytest.param(checkpoints.eagle3_with_a_norm_for_each_tap, {"kernels": "tpu"}, marks=pytest.mark.slow),
+        pytest.param(checkpoints.eagle3_speculators, {"tp": 2, "kernels": "gpu"}, marks=pytest.mark.exhaustive),
+        pytest.param(checkpoints.eagle3_with_a_norm_for_each_tap, {"kernels": "tpu"}, marks=pytest.mark.exhaustive),
     ],
     ids=lambda each: getattr(each, "__name__", str(each)),
 )
@@ -92,6 +92,7 @@ def test_draft_logits_match_the_reference_at_every_depth(pair, options, guesses)
         np.testing.assert_allclose(logits, pair.logits(history, drafts), atol=2e-3)
 
 
+@pytest.mark.slow
 def test_the_target_as_its_own_draft_model_is_never_wrong_since_the_noise_is_shared():
     """Through windows, preemption and a prefix that the draft model has read for an earlier request."""
     folder, expected = tiny.checkpoint("gemma3"), tiny.expected("gemma3")
