@@ -55,8 +55,10 @@ class SimulatedRunner:
 
         groups = CacheGroups.of([config.window if n in config.sliding_layers else None for n in range(config.layers)])
         sizes = Sizes(2048, streams, 2048, 16, groups, blocks=streams * 128 * groups.tables, cheap_padding=True)
-        engine_config = SimpleNamespace(model_config=config, sizes=sizes)
-        self.programs, self.ranks = SimpleNamespace(sizes=sizes, engine_config=engine_config), 1
+        engine_config = SimpleNamespace(model_config=config, sizes=sizes, adapters=None)
+        engine_config.model = SimpleNamespace(expert_layers=[])
+        self.programs = SimpleNamespace(sizes=sizes, engine_config=engine_config, lazy_params={})
+        self.ranks, self.asleep = 1, False
         self.starts: list[float] = []  # of each forward pass
         self.built_at = 0.0  # the engine thread's CPU time when a step's last input was handed over
         self._recited, self._drawn = np.array(recited, np.int32), np.zeros(streams + 1, int)

@@ -76,7 +76,7 @@ def mutate(rng, data):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of escapes in what happens to parse as an old string
-@pytest.mark.parametrize("rounds", [600, pytest.param(30_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [600, pytest.param(30_000, marks=pytest.mark.exhaustive)])
 def test_mutated_files_are_read_or_refused_in_one_line(rounds, tmp_path):
     rng, path, refusals = random.Random(0), tmp_path / "model.bin", 0
     with zipfile.ZipFile(SAVED) as archive:

@@ -172,10 +172,12 @@ class Bench:
 
 QUICK = ("mixed_then_decode_then_idle", "size_64_window", "sinks_and_window", "fp8_latent", "shared_prefix")
 
+IN_CI = ("deepseek", "gpt_oss_one_head", "narrow_heads_in_spare_wide_ones", "long_prefill", "fp8_four_heads_of_256")
+
 
 def supported(cases):
     return [
-        pytest.param(backend, case, id=f"{backend_name}-{name}", marks=tier(name, QUICK, slow=CASES | SLOW_CASES))
+        pytest.param(backend, case, id=f"{backend_name}-{name}", marks=tier(name, QUICK, slow=[*CASES, *IN_CI]))
         for backend_name, backend in BACKENDS.items()
         for name, case in cases.items()
         if backend.unsupported(case.spec, jnp.dtype(case.dtype)) is None

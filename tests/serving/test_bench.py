@@ -248,7 +248,7 @@ def test_bad_flags_are_refused_by_name(capsys, line, message):
     assert message in refusal(capsys, *line.split())
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_in_process_the_table_has_shares_of_the_ceilings(tmp_path, capsys):
     sizes = ["--dtype", "float32", "--tp", "1", "--max-num-seqs", "8", "--max-step-tokens", "8"]
     main(["bench", str(write_scripted(tmp_path)), "--workloads", "decode", "--rounds", "1", *sizes])
