@@ -60,4 +60,6 @@ def best_mesh(candidates: list[Parallelism], config: ModelConfig, kernels: Kerne
 
     if not candidates[0].dp_attention and room(candidates[0]) >= 0:
         return candidates[0]
-    return max(candidates, key=capacity)
+    # A hybrid's memory goes to its states, which a wide rank splits without repeats.
+    unshared = [each for each in candidates if config.recurrent and not each.dp_attention and room(each) >= 0]
+    return max(unshared or candidates, key=capacity)
