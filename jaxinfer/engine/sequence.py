@@ -20,6 +20,14 @@ if TYPE_CHECKING:
 class Sequence:
     """`computed` and `length` count the steps in flight too, as if every draft in them were accepted."""
 
+    # Without these, CPython gives an object of 30 attributes or more a dict, and every step reads them more slowly.
+    __slots__ = (
+        "adapter", "adapter_slot", "cached_tokens", "client", "computed", "constrained", "costly", "decoding", "done",
+        "drafts", "index", "indivisible", "length", "logits", "max_length", "max_tokens", "memory", "pooled",
+        "positions_to_score", "prompt_length", "prompt_logprobs", "rank", "request", "saved_feedback", "settings",
+        "sink", "start_time", "stop_ids", "tokens", "traced", "wants_logprobs",
+    )  # fmt: skip
+
     def __init__(
         self,
         request: Request,
