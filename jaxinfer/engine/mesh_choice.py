@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 import jax
 from flax import nnx
-from jax.sharding import AbstractMesh
 
 from jaxinfer.errors import InvalidOption
 from jaxinfer.kernels import Kernels
 from jaxinfer.models import Decoder, ModelConfig, abstract_weights
-from jaxinfer.parallel.mesh import DATA, MODEL, Parallelism
+from jaxinfer.parallel.mesh import DATA, ONE_DEVICE, Parallelism
 
 WEIGHTS_SHARE = 0.75  # of a device's memory. The rest is for the least useful cache, and for a step to run
 
@@ -25,7 +24,7 @@ class WeightBytes:
 
     @classmethod
     def of(cls, config: ModelConfig, kernels: Kernels) -> "WeightBytes":
-        model = Decoder(config, abstract_weights(config), AbstractMesh((1, 1, 1), (DATA, *MODEL)), kernels)
+        model = Decoder(config, abstract_weights(config), ONE_DEVICE, kernels)
         sizes = {"replicated": 0, "split": 0, "experts": 0}
         for lazy in jax.tree.leaves(nnx.state(model)):
             kind = "experts" if lazy.role == "experts" else "split" if any(lazy.spec) else "replicated"

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import AbstractMesh
 from jax.typing import ArrayLike, DTypeLike
 from jaxinfer_convert import resolve
 from jaxinfer_convert.rules import Weights
@@ -21,7 +20,7 @@ from jaxinfer.layers.config import ModelConfig
 from jaxinfer.layers.embedding import make_batch
 from jaxinfer.models.decoder import Decoder, Hidden
 from jaxinfer.models.loading import log_notices, open_weights, read_config
-from jaxinfer.parallel.mesh import DATA, MODEL
+from jaxinfer.parallel.mesh import ONE_DEVICE
 from jaxinfer.weight_options import check_revision
 
 DTYPES = ("float32", "bfloat16")
@@ -106,7 +105,7 @@ def load_model(
 def plain_decoder(config: ModelConfig, weights: Weights, dtype: DTypeLike) -> Decoder:
     """What a `Model` holds, with its parameters still lazy."""
     kernels = PlainKernels(Hardware("cpu"), jnp.dtype(dtype))
-    decoder = Decoder(config, weights, AbstractMesh((1, 1, 1), (DATA, *MODEL)), kernels)
+    decoder = Decoder(config, weights, ONE_DEVICE, kernels)
     decoder.vision = None
     return decoder
 

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from jaxinfer.errors import InvalidOption
 
 DATA, EXPERT, TENSOR = "data", "expert", "tensor"
 MODEL = (EXPERT, TENSOR)
 """The axes that one copy of the model spans. Heads, MLP width and vocabulary split over both."""
+ONE_DEVICE = AbstractMesh((1, 1, 1), (DATA, *MODEL))
+"""For building a model whose weights lie whole, with no device behind it."""
 _ONE_RANK = "dp_attention spreads the experts over data ranks, and there is one; set dp to 2 or more"
 
 

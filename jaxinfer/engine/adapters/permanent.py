@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from jax.sharding import AbstractMesh
 from jaxinfer_convert import CheckpointError
 from jaxinfer_convert.peft import Peft
 
@@ -16,7 +15,7 @@ from jaxinfer.kernels import Kernels
 from jaxinfer.layers.config import ModelConfig
 from jaxinfer.models.adapted import base_folder, open_adapter
 from jaxinfer.models.loading import Folder
-from jaxinfer.parallel.mesh import DATA, MODEL
+from jaxinfer.parallel.mesh import ONE_DEVICE
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +37,9 @@ def beside_packed(folder: Folder, config: ModelConfig, options: EngineOptions, k
     peft = open_adapter(Path(folder))
     modules = tuple({name.split(".")[-2] for name in peft.changes if "." in name})
     options = replace(options, enable_lora=True, max_loras=1, max_lora_rank=peft.rank or 1)
-    mesh = AbstractMesh((1, 1, 1), (DATA, *MODEL))
     try:
-        AdapterLayout.of(base, options, mesh, kernels).read(peft)
-        AdapterLayout.of(base, options := replace(options, lora_target_modules=modules), mesh, kernels)
+        AdapterLayout.of(base, options, ONE_DEVICE, kernels).read(peft)
+        AdapterLayout.of(base, options := replace(options, lora_target_modules=modules), ONE_DEVICE, kernels)
     except (CheckpointError, InvalidOption) as refusal:
         log.info("The adapter cannot run beside the packed weights: %s", str(refusal).partition(";")[0])
         return None
